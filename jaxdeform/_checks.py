@@ -1,0 +1,101 @@
+"""Argument checks that several ops share. An error names the argument, and what would fit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdeform._indexing import Shape
+from jaxdeform._window import Window
+
+
+def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def implementation(value: Any) -> None:
+    one_of("implementation", value, (None, "pallas", "xla"))
+
+
+def divides(name: str, count: int, whole: int, what: str) -> None:
+    if count < 1 or whole % count:
+        raise ValueError(f"{name} must be positive and divide {what} ({whole}), but it is {count}.")
+
+
+def floating(name: str, array: ArrayLike) -> Array:
+    array = jnp.asarray(array)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must be a floating-point array, but its dtype is {array.dtype}.")
+    return array
+
+
+def image(x: Array, rank: int) -> tuple[Shape, Shape, int]:
+    """The batch axes, the spatial axes and the channel count of `x`."""
+    if x.ndim <= rank or 0 in x.shape[-rank - 1 :]:
+        raise ValueError(
+            f"x must end in {rank} spatial axes and a channel axis, none of them empty, "
+            f"but its shape is {x.shape}."
+        )
+    return x.shape[: -rank - 1], x.shape[-rank - 1 : -1], x.shape[-1]
+
+
+def kernel(array: ArrayLike) -> Array:
+    array = floating("kernel", array)
+    if not 3 <= array.ndim <= 5 or array.size == 0:
+        raise ValueError(
+            "kernel must be (*window, input channels, features) with 1, 2 or 3 window axes, "
+            f"none of them empty, but its shape is {array.shape}."
+        )
+    return array
+
+
+def bias(array: ArrayLike | None, features: int) -> Array | None:
+    if array is None:
+        return None
+    array = floating("bias", array)
+    if array.shape != (features,):
+        raise ValueError(f"bias must have shape ({features},), but its shape is {array.shape}.")
+    return array
+
+
+def offset_groups(window: Window, x: Array, offset: Array, taps: int) -> int:
+    """Checks `offset` against the window's output, and returns its number of groups."""
+    rank, got = window.rank, f"Got x {x.shape}, offset {offset.shape}."
+    places = x.shape[: -rank - 1] + window.output
+    if offset.ndim == x.ndim and offset.shape[-rank - 1] % (taps * rank) == 0:
+        got += channels_first(offset.shape[-rank:] in (x.shape[-rank:], window.output))
+    if offset.shape[:-1] != places or offset.ndim == 0:
+        raise ValueError(
+            f"offset must have shape {places} and then channels: x's batch axes, and the output's "
+            f"size under these strides and padding. {got}"
+        )
+    groups, rest = divmod(offset.shape[-1], taps * rank)
+    if rest or not groups:
+        raise ValueError(
+            f"offset has {offset.shape[-1]} channels, but a {'x'.join(map(str, window.size))} "
+            f"kernel needs a multiple of {taps * rank} ({rank} per tap). {got}"
+        )
+    if x.shape[-1] % groups:
+        raise ValueError(
+            f"offset holds {groups} groups, which do not divide x's {x.shape[-1]} channels. {got}"
+        )
+    return groups
+
+
+def tap_weights(name: str, array: ArrayLike, offset: Array, rank: int) -> Array:
+    """Checks an array with a number for each of `offset`'s taps."""
+    array = floating(name, array)
+    shape = (*offset.shape[:-1], offset.shape[-1] // rank)
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape}, a number for each group and tap of offset "
+            f"{offset.shape}, but its shape is {array.shape}."
+        )
+    return array
+
+
+def channels_first(likely: bool) -> str:
+    return " Is it channels-first? jaxdeform takes channels last." if likely else ""

@@ -1,0 +1,51 @@
+"""Index arithmetic that works alike in XLA and inside a kernel."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+Shape = tuple[int, ...]
+Index = Array | int
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def split_index(index: Array, size: Index) -> tuple[Array, Array]:
+    """`divmod` of an index that is not negative, without the fix-ups that a sign needs."""
+    quotient = lax.div(index, jnp.asarray(size, index.dtype))
+    return quotient, index - quotient * size
+
+
+def unravel(index: Array, shape: Sequence[Index]) -> list[Array]:
+    """Row-major coordinates. An index past the end shows in the first, which does not wrap."""
+    coordinates = []
+    for size in reversed(shape[1:]):
+        index, coordinate = split_index(index, size)
+        coordinates.append(coordinate)
+    return [index, *reversed(coordinates)]
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[Index]) -> Any:
+    """The inverse of `unravel`."""
+    index = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], shape[1:], strict=True):
+        index = index * size + coordinate
+    return index
+
+
+def starts(lengths: Sequence[Index]) -> list[Any]:
+    """Where each of these spans starts when they are laid end to end, and where the last ends."""
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+def pick(index: Array, bounds: Sequence[Index], values: Sequence[Any]) -> Any:
+    """`values[i]` for the span `bounds[i] <= index < bounds[i + 1]`, or else the last value."""
+    picked = values[0]
+    for bound, value in zip(bounds[1:], values[1:], strict=False):
+        picked = jnp.where(index >= bound, value, picked)
+    return picked

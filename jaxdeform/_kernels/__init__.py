@@ -1,0 +1,1 @@
+"""Pallas kernels for Mosaic GPU, a file per job, all built on `lanes`."""

@@ -1,0 +1,120 @@
+"""Teams of neighbouring lanes, which move a row of channels as one coalesced access."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxdeform._indexing import Index, cdiv
+from jaxdeform._kernels import lanes
+from jaxdeform._kernels.lanes import Ref
+
+T = TypeVar("T")
+
+
+def vector_width(dtype: DTypeLike, *channels: int) -> int:
+    """The most channels that one access can move without straddling any of these counts."""
+    return math.gcd(lanes.VECTOR_BYTES // jnp.dtype(dtype).itemsize, *channels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """`size` lanes that cover a row of `vectors` vectors, a chunk of `size` vectors at a time."""
+
+    width: int  # channels in a vector
+    vectors: int
+    size: int
+
+    @classmethod
+    def covering(cls, channels: int, width: int) -> "Team":
+        """The largest team, up to a cache line's eight lanes, that idles a quarter at most."""
+        vectors = channels // width
+        size = next(n for n in (8, 4, 2, 1) if 3 * n * cdiv(vectors, n) <= 4 * vectors)
+        return cls(width, vectors, size)
+
+    @property
+    def chunks(self) -> int:
+        return cdiv(self.vectors, self.size)
+
+    def member(self) -> Array:
+        """This lane's place in its team."""
+        return lanes.iota() & (self.size - 1)
+
+    def column(self, chunk: Index) -> Array:
+        """The vector of a row that this lane moves."""
+        return chunk * self.size + self.member()
+
+    def at(self, start: Array, column: Array) -> Array:
+        """`start`, or outside for a lane whose column is past the row's end."""
+        if self.vectors % self.size == 0:
+            return start
+        return jnp.where(column < self.vectors, start, lanes.OUTSIDE)
+
+    def share(self, values: T, member: Index) -> T:
+        """Gives the whole team one member's pytree of numbers."""
+        if self.size == 1:
+            return values
+        return jax.tree.map(lambda value: lanes.share(value, member, self.size), values)
+
+    def sum(self, number: Array) -> Array:
+        """The sum over the team, in every member."""
+        for bit in range(self.size.bit_length() - 1):
+            number += lanes.swap(number, 1 << bit)
+        return number
+
+
+def only(valid: Array, at: Array) -> Array:
+    """An index that is outside where it is not valid."""
+    return jnp.where(valid, at, lanes.OUTSIDE)
+
+
+def take_numbers(ref: Ref, valid: Array, row: Array, count: int) -> list[Array]:
+    """The numbers of `ref.reshape(-1, count)[row]` in float32, in as few reads as are aligned."""
+    width = vector_width(ref.dtype, count)
+    places = [only(valid, row * (count // width) + i) for i in range(count // width)]
+    return [n for at in places for n in lanes.unpack(lanes.widen(lanes.take(ref, at, width)))]
+
+
+def put_numbers(ref: Ref, valid: Array, row: Array, numbers: Sequence[Array]) -> None:
+    """The inverse of `take_numbers`."""
+    width = vector_width(ref.dtype, len(numbers))
+    parts = len(numbers) // width
+    for i in range(parts):
+        values = lanes.pack(numbers[i * width : (i + 1) * width])
+        lanes.put(ref, only(valid, row * parts + i), values)
+
+
+def scaled(values: Array, factor: Array) -> Array:
+    """Each lane's vector times its number, in float32."""
+    return lanes.widen(values) * lanes.pack([factor] * values.shape[1])
+
+
+def dot(a: Array, b: Array, start: Array) -> Array:
+    """`start` plus the dot product of each lane's two vectors, in float32."""
+    return total([start, *lanes.unpack(lanes.widen(a) * lanes.widen(b))])
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """`sum`, without the addition of zero that a compiler must keep for floats."""
+    return functools.reduce(operator.add, terms)
+
+
+def repeat(count: int, step: Callable[[Index, T], T], state: T, unroll: int) -> T:
+    """`lax.fori_loop` from 0, with `unroll` steps a turn, so that their loads overlap."""
+
+    def steps(first: Index, number: int, state: T) -> T:
+        for i in range(number):
+            state = step(first + i, state)
+        return state
+
+    turns = count // unroll if count > unroll else 0
+    if turns:
+        state = lax.fori_loop(0, turns, lambda i, state: steps(i * unroll, unroll, state), state)
+    return steps(turns * unroll, count - turns * unroll, state)

@@ -1,0 +1,316 @@
+"""Deformable convolution, and its columns on their own."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdeform import _checks, _launch
+from jaxdeform._kernels import fused_conv, gather, scatter
+from jaxdeform._kernels.buckets import scratch_per_sample
+from jaxdeform._kernels.samples import Columns, Points
+from jaxdeform._op import Implementation, Op, add_bias
+from jaxdeform._pieces import in_pieces
+from jaxdeform._sampler import Border, WindowSampler
+from jaxdeform._window import Padding, Steps, Window, window_size
+
+# The columns and the sort of as many whole images as fit in this are in memory at once.
+_SCRATCH_BYTES = 768 * 2**20
+
+
+def deform_conv(
+    x: ArrayLike,
+    offset: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    strides: Steps = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: Steps = 1,
+    border: Border = "zeros",
+    precision: lax.PrecisionLike = None,
+    implementation: Implementation = None,
+    reproducible: bool = True,
+) -> Array:
+    """A convolution whose taps each move by a learned offset, in 1-D, 2-D or 3-D.
+
+    With `K` taps and `G` offset groups, input channel `c` moves with group `c // (C / G)`. Both
+    `G` and the number of weight groups are read off the shapes.
+
+    Args:
+      x: `(..., *image, C)`, with any number of batch axes.
+      offset: `(..., *out, G * K * rank)`, in pixels. Channel `(g * K + k) * rank + a` moves tap
+        `k` (row-major) of group `g` along axis `a`, so pairs are (dy, dx) in 2-D.
+      kernel: `(*window, C / weight groups, F)`.
+      bias: `(F,)`.
+      mask: `(..., *out, G * K)`, a factor for each sample (DCNv2). No sigmoid is applied.
+      strides: an int, or one for each axis.
+      padding: "SAME", "VALID", "CAUSAL" in 1-D, an int, or an int or (low, high) for each axis.
+      kernel_dilation: an int, or one for each axis.
+      border: how samples near the edge behave. "zeros" is torchvision's rule, "mmcv" is that of
+        mmcv, detectron2 and Paddle, and "caffe" that of the 2017 layers.
+      precision: of the matrix products, as in `jax.lax.dot`.
+      implementation: "pallas", "xla", or None for the kernels wherever they run.
+      reproducible: False allows atomics where they are faster. This op uses none.
+
+    Returns:
+      `(..., *out, F)`, in the promoted dtype of `x` and `kernel`.
+
+    Example:
+      >>> x = jnp.arange(4.0).reshape(4, 1)  # one row of four pixels
+      >>> jd.deform_conv(x, jnp.full((4, 1), 0.5), jnp.ones((1, 1, 1))).ravel().tolist()
+      [0.5, 1.5, 2.5, 1.5]
+    """
+    del reproducible
+    x, kernel = _checks.floating("x", x), _checks.kernel(kernel)
+    *size, group_channels, features = kernel.shape
+    _, image, channels = _checks.image(x, len(size))
+    if channels % group_channels or features % (channels // group_channels):
+        raise ValueError(
+            f"kernel {kernel.shape} takes {group_channels} channels a group. That must divide x's "
+            f"{channels} channels, and the number of groups must divide its {features} features. "
+            f"Got x {x.shape}.{_checks.channels_first(x.shape[-len(size) - 1] == group_channels)}"
+        )
+    window = Window.of(image, tuple(size), strides, padding, kernel_dilation)
+    sampler, groups, offset, mask = _check_samples(window, border, x, offset, mask)
+    _checks.implementation(implementation)
+    # The kernels are traced late, when a `default_matmul_precision` block may have ended.
+    precision = precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
+    op = DeformConv(sampler, groups, channels // group_channels, precision)
+    return _deform_conv(op, implementation, x, offset, kernel, mask, _checks.bias(bias, features))
+
+
+def deform_im2col(
+    x: ArrayLike,
+    offset: ArrayLike,
+    *,
+    kernel_size: Sequence[int],
+    mask: ArrayLike | None = None,
+    strides: Steps = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: Steps = 1,
+    border: Border = "zeros",
+    implementation: Implementation = None,
+    reproducible: bool = True,
+) -> Array:
+    """The samples that `deform_conv` would multiply with its kernel.
+
+    Args:
+      x: `(..., *image, C)`.
+      offset: `(..., *out, G * K * rank)`.
+      kernel_size: the window, with a size for each spatial axis.
+      mask: `(..., *out, G * K)`. It and the other options are as in `deform_conv`.
+
+    Returns:
+      `(..., *out, K, C)`, in the dtype of `x`.
+
+    Example:
+      >>> x = jnp.array([[10.0], [20.0], [40.0]])
+      >>> offset = jnp.array([[0.0, 0.0], [0.5, -1.0]])
+      >>> jd.deform_im2col(x, offset, kernel_size=(2,), padding="VALID")[..., 0].tolist()
+      [[10.0, 20.0], [30.0, 20.0]]
+    """
+    del reproducible
+    x, size = _checks.floating("x", x), window_size("kernel_size", kernel_size)
+    window = Window.of(_checks.image(x, len(size))[1], size, strides, padding, kernel_dilation)
+    sampler, groups, offset, mask = _check_samples(window, border, x, offset, mask)
+    _checks.implementation(implementation)
+    return _deform_im2col(DeformIm2col(sampler, groups), implementation, x, offset, mask)
+
+
+def _check_samples(
+    window: Window, border: Border, x: Array, offset: ArrayLike, mask: ArrayLike | None
+) -> tuple[WindowSampler, int, Array, Array | None]:
+    _checks.one_of("border", border, get_args(Border))
+    offset = _checks.floating("offset", offset)
+    groups = _checks.offset_groups(window, x, offset, window.taps)
+    if mask is not None:
+        mask = _checks.tap_weights("mask", mask, offset, window.rank)
+    return WindowSampler(window.image, border, window), groups, offset, mask
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _deform_conv(
+    op: "DeformConv",
+    implementation: Implementation,
+    x: Array,
+    offset: Array,
+    kernel: Array,
+    mask: Array | None,
+    bias: Array | None,
+) -> Array:
+    dtype = jnp.result_type(x, kernel)
+    operands = x.astype(dtype), offset, kernel.astype(dtype), mask
+    (y,) = _launch.call(op, implementation, x.ndim - kernel.ndim + 1, *operands)
+    return add_bias(y, bias)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _deform_im2col(
+    op: "DeformIm2col", implementation: Implementation, x: Array, offset: Array, mask: Array | None
+) -> Array:
+    return _launch.call(op, implementation, x.ndim - op.sampler.window.rank - 1, x, offset, mask)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _WindowOp(Op):
+    sampler: WindowSampler
+    groups: int
+
+    def arrange(self, x: Array, offset: Array, mask: Array | None) -> tuple[Array, Points]:
+        """Flattens the spatial axes and splits off the groups, as the sampler wants them."""
+        window = self.sampler.window
+        batch = x.shape[: -window.rank - 1]
+        shape = (*batch, math.prod(window.output), self.groups, window.taps)
+        weights = None if mask is None else mask.reshape(shape)
+        x = x.reshape(*batch, self.sampler.pixels, self.groups, -1)
+        return x, Points(offset.reshape(*shape, window.rank), weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformIm2col(_WindowOp):
+    name = "deform_im2col"
+
+    def xla(self, x: Array, offset: Array, mask: Array | None = None) -> list[Array]:
+        x, points = self.arrange(x, offset, mask)
+        samples = self.sampler.sample(x, points.coordinates, points.weights).astype(x.dtype)
+        return [samples.swapaxes(1, 2).reshape(*offset.shape[:-1], self.sampler.window.taps, -1)]
+
+    def forward(self, x: Array, offset: Array, mask: Array | None = None) -> list[Array]:
+        layout = Columns(x.shape[-1], blocks=1)
+        return [gather.columns(self.sampler, *self.arrange(x, offset, mask), layout)]
+
+    def backward(
+        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array | None]:
+        x, offset, mask, *_ = *operands, None
+        task = self.sampler, *self.arrange(x, offset, mask), Columns(x.shape[-1], 1), *cotangents
+        dx = scatter.image_gradient(*task, x.dtype) if wanted[0] else None
+        dpoints = gather.point_gradients(*task)[0] if any(wanted[1:]) else Points(None, None)
+        return [dx, dpoints.coordinates, dpoints.weights]
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformConv(_WindowOp):
+    """Columns times a matrix. The columns are in blocks of channels that no group splits."""
+
+    weight_groups: int
+    precision: Any
+
+    name = "deform_conv"
+    weights = (2,)
+
+    def xla(self, x: Array, offset: Array, kernel: Array, mask: Array | None = None) -> list[Array]:
+        layout = self._layout(x)
+        x, points = self.arrange(x, offset, mask)
+        samples = self.sampler.sample(x, points.coordinates, points.weights).astype(x.dtype)
+        columns = samples.reshape(*samples.shape[:3], -1, layout.block).swapaxes(2, 3)
+        columns = columns.reshape(len(columns), self.weight_groups, -1)
+        y = self._product("qwr,wrf->qwf", columns, self._matrix(kernel))
+        return [y.reshape(*offset.shape[:-1], -1)]
+
+    def forward(
+        self, x: Array, offset: Array, kernel: Array, mask: Array | None = None
+    ) -> list[Array]:
+        layout, matrix = self._layout(x), self._matrix(kernel)
+        x, points = self.arrange(x, offset, mask)
+        _, queries, _, taps = points.shape
+        if self.weight_groups == 1 and fused_conv.suits(x, queries, kernel.shape[-1]):
+            kernel = kernel.reshape(taps, *kernel.shape[-2:])
+            return [fused_conv.convolve(self.sampler, x, points, kernel)]
+
+        def chunk(x: Array, points: Points, _: None) -> tuple[Array, None, None]:
+            columns = self._rows(gather.columns(self.sampler, x, points, layout))
+            y = self._product("qwr,wrf->qwf", columns, matrix)
+            return y.reshape(*points.shape[:2], -1), None, None
+
+        query_bytes = taps * layout.channels * x.dtype.itemsize
+        return [_in_chunks(chunk, x, points, None, query_bytes)[0]]
+
+    def backward(
+        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array | None]:
+        x, offset, kernel, mask, *_ = *operands, None
+        want_x, want_offset, want_kernel, *want_mask = wanted
+        layout, matrix = self._layout(x), self._matrix(kernel)
+        x, points = self.arrange(x, offset, mask)
+
+        def chunk(x: Array, points: Points, dy: Array) -> tuple[Points, Array | None, Array | None]:
+            dy, task = self._rows(dy), (self.sampler, x, points, layout)
+            dcolumns = self._product("qwf,wrf->qwr", dy, matrix)
+            dx, dpoints, dmatrix, columns = None, Points(None, None), None, None
+            if want_x:
+                dtype = x.dtype if points.first is None else jnp.float32  # bands are summed
+                dx = scatter.image_gradient(*task, dcolumns, dtype)
+            if want_offset or any(want_mask):
+                dpoints, columns = gather.point_gradients(*task, dcolumns, with_columns=want_kernel)
+            if want_kernel:
+                columns = self._rows(gather.columns(*task) if columns is None else columns)
+                dmatrix = self._product("qwr,qwf->wrf", columns, dy, dtype=jnp.float32)
+            return dpoints, dx, dmatrix
+
+        dy = cotangents[0].reshape(*points.shape[:2], -1)
+        row_bytes = layout.channels * x.dtype.itemsize
+        tap_bytes = 2 * row_bytes + self.groups * scratch_per_sample(self.sampler)
+        dpoints, dx, dmatrix = _in_chunks(chunk, x, points, dy, points.shape[3] * tap_bytes)
+        dkernel = None
+        if want_kernel:
+            (dkernel,) = jax.linear_transpose(self._matrix, kernel.astype(jnp.float32))(dmatrix)
+        return [dx, dpoints.coordinates, dkernel, dpoints.weights]
+
+    def _layout(self, x: Array) -> Columns:
+        return Columns(x.shape[-1], math.lcm(self.groups, self.weight_groups))
+
+    def _matrix(self, kernel: Array) -> Array:
+        """`(weight groups, rows, features a group)`, with rows in the order of the columns."""
+        groups, features = self.weight_groups, kernel.shape[-1] // self.weight_groups
+        blocks = math.lcm(self.groups, groups) // groups
+        kernel = kernel.reshape(self.sampler.window.taps, blocks, -1, groups, features)
+        return kernel.transpose(3, 1, 0, 2, 4).reshape(groups, -1, features)
+
+    def _rows(self, array: Array) -> Array:
+        """`(images, queries, ...)` as `(all queries, weight groups, the rest)`."""
+        return array.reshape(array.shape[0] * array.shape[1], self.weight_groups, -1)
+
+    def _product(self, subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:
+        return jnp.einsum(subscripts, a, b, precision=self.precision, preferred_element_type=dtype)
+
+
+def _in_chunks(
+    function: Callable[[Array, Points, Any], tuple[Any, Any, Any]],
+    x: Array,
+    points: Points,
+    rows: Array | None,
+    query_bytes: int,
+) -> tuple[Any, Any, Any]:
+    """Calls `function(x, points, rows)` on whole images, or on bands of one that is too large.
+
+    Its three results belong to each query, to each image, and to the whole batch.
+    """
+    queries = points.shape[1]
+    images, band = _SCRATCH_BYTES // (queries * query_bytes), queries
+    if not images:
+        # Half is left for an image's float32 sums. Each band passes over all of those, so bands
+        # grow with a very large image, which keeps the time linear.
+        images, band = 1, max(_SCRATCH_BYTES // 2, 8 * math.prod(x.shape[1:])) // query_bytes
+
+    def on_images(_: Any, piece: tuple[Array, Points, Any]) -> tuple[Any, Any]:
+        x, *per_query = piece
+
+        def on_band(first: Array | None, piece: Any) -> tuple[Any, Any]:
+            points = piece[0]._replace(first=None if first is None else first[None])
+            of_queries, *sums = function(x, points, piece[1])
+            return of_queries, sums
+
+        of_queries, (of_images, of_batch) = in_pieces(on_band, per_query, 1, band)
+        return (of_queries, jax.tree.map(lambda a: a.astype(x.dtype), of_images)), of_batch
+
+    (of_queries, of_images), of_batch = in_pieces(on_images, (x, points, rows), 0, images)
+    return of_queries, of_images, of_batch

@@ -1,0 +1,44 @@
+"""Runs a function on an axis piece by piece, to bound its memory or its indices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdeform._indexing import Index, cdiv
+
+
+def in_pieces(
+    function: Callable[[Array | None, Any], tuple[Any, Any]], arrays: Any, axis: int, most: int
+) -> tuple[Any, Any]:
+    """Calls `function(first, piece)` on even pieces of a pytree, none longer than `most`.
+
+    `first` is where the piece starts, or None if it is the whole. `function` returns two pytrees:
+    the pieces of the first are joined along `axis`, and those of the second are summed in order.
+    """
+    length = jax.tree.leaves(arrays)[0].shape[axis]
+    if length <= most:
+        return function(None, arrays)
+    size = cdiv(length, cdiv(length, max(most, 1)))
+
+    def apply(first: Index, size: int) -> tuple[Any, Any]:
+        piece = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, size, axis), arrays)
+        return function(jnp.asarray(first, jnp.int32), piece)
+
+    def add(results: tuple[Any, Any], first: Index, size: int) -> tuple[Any, Any]:
+        def insert(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, part, first, axis)
+
+        parts, terms = apply(first, size)
+        return jax.tree.map(insert, results[0], parts), jax.tree.map(jnp.add, results[1], terms)
+
+    def empty_whole(part: jax.ShapeDtypeStruct) -> Array:
+        return jnp.zeros((*part.shape[:axis], length, *part.shape[axis + 1 :]), part.dtype)
+
+    parts, terms = jax.eval_shape(lambda: apply(0, size))
+    results = jax.tree.map(empty_whole, parts), jax.tree.map(jnp.zeros_like, terms)
+    whole, rest = divmod(length, size)
+    results = lax.fori_loop(0, whole, lambda i, results: add(results, i * size, size), results)
+    return add(results, whole * size, rest) if rest else results

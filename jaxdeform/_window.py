@@ -1,0 +1,112 @@
+"""Strides, padding, dilation and output size, for every op that slides a window."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxdeform._indexing import Shape
+
+Steps = int | Sequence[int] | None
+Padding = str | int | Sequence[int | tuple[int, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A window of `size` taps that slides over an `image`. Every field has an entry an axis."""
+
+    image: Shape
+    size: Shape
+    strides: Shape
+    dilation: Shape
+    padding: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(
+        cls, image: Shape, size: Shape, strides: Steps, padding: Padding, dilation: Steps
+    ) -> "Window":
+        """Checks and expands options that are written as for `flax.linen.Conv`."""
+        strides = per_axis("strides", strides, len(size))
+        dilation = per_axis("kernel_dilation", dilation, len(size))
+        extent = _extent(size, dilation)
+        window = cls(image, size, strides, dilation, _pairs(padding, image, extent, strides))
+        if min(window.output) < 1:
+            raise ValueError(
+                f"The window spans {extent} pixels, more than the image {image} with padding "
+                f"{window.padding}. Add padding, or use a smaller window or kernel_dilation."
+            )
+        return window
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def extent(self) -> Shape:
+        """The pixels from the first tap to the last."""
+        return _extent(self.size, self.dilation)
+
+    @property
+    def output(self) -> Shape:
+        axes = zip(self.image, self.padding, self.extent, self.strides, strict=True)
+        return tuple((size + sum(pads) - extent) // step + 1 for size, pads, extent, step in axes)
+
+    def position(self, axis: int, output: Any, tap: Any) -> Any:
+        """The pixel under a tap, along one axis."""
+        return output * self.strides[axis] + tap * self.dilation[axis] - self.padding[axis][0]
+
+
+def window_size(name: str, size: Sequence[int]) -> Shape:
+    """Checks an argument whose length sets the number of spatial axes."""
+    if isinstance(size, numbers.Integral):
+        raise TypeError(
+            f"{name} needs a size for each spatial axis, but got {size}. "
+            f"Write ({size}, {size}) for 2-D, or ({size},) for 1-D."
+        )
+    if not isinstance(size, Sequence) or not 1 <= len(size) <= 3:
+        raise ValueError(f"{name} must be a tuple of 1, 2 or 3 sizes, but got {size!r}.")
+    return per_axis(name, size, len(size))
+
+
+def per_axis(name: str, value: Steps, rank: int) -> Shape:
+    """A positive int for each axis, from one for all or a sequence. None means 1."""
+    values = value if isinstance(value, Sequence) else [1 if value is None else value] * rank
+    if len(values) != rank or not all(_is_int(v) and v > 0 for v in values):
+        raise ValueError(
+            f"{name} must be a positive int for each of {rank} spatial axes, but got {value!r}."
+        )
+    return tuple(int(v) for v in values)
+
+
+def _extent(size: Shape, dilation: Shape) -> Shape:
+    return tuple((taps - 1) * step + 1 for taps, step in zip(size, dilation, strict=True))
+
+
+def _pairs(
+    padding: Padding, image: Shape, extent: Shape, strides: Shape
+) -> tuple[tuple[int, int], ...]:
+    rank = len(image)
+    pads: Any = padding if isinstance(padding, Sequence) else [padding] * rank
+    if isinstance(padding, str):
+        if padding.upper() in ("SAME", "VALID"):
+            pads = lax.padtype_to_pads(image, extent, strides, padding.upper())
+        elif padding.upper() == "CAUSAL" and rank == 1:
+            pads = [(extent[0] - 1, 0)]
+    pairs = [pad if isinstance(pad, Sequence) else (pad, pad) for pad in pads]
+    if len(pairs) != rank or not all(len(p) == 2 and all(map(_is_int, p)) for p in pairs):
+        raise ValueError(
+            'padding must be "SAME", "VALID", "CAUSAL" (1-D only), an int, or an int or a '
+            f"(low, high) pair for each of {rank} spatial axes, but got {padding!r}."
+        )
+    return tuple((int(low), int(high)) for low, high in pairs)
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
