@@ -1,0 +1,55 @@
+import os
+
+# Workers share one GPU, and tests are too small to gain from autotuning.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_gpu_autotune_level=0",
+        "--xla_force_host_platform_device_count=4",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
+
+import hypothesis
+import jax
+import pytest
+
+from tests import interpreter
+from tests.harness import ON_GPU
+
+jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+if not ON_GPU:
+    jax.config.update("jax_disable_most_optimizations", True)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=8,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Lets `implementation="pallas"` run: for real on a GPU, and interpreted without one."""
+    if not ON_GPU:
+        interpreter.install(monkeypatch)
+
+
+@pytest.fixture(params=["xla", "pallas"])
+def implementation(request):
+    if request.param == "pallas":
+        request.getfixturevalue("kernels")
+    return request.param
+
+
+@pytest.fixture
+def retrace():
+    """For a test that changes what a program would compile to."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

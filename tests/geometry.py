@@ -1,0 +1,100 @@
+"""Shapes and options of a deformable convolution, and random inputs for them."""
+
+import dataclasses
+import functools
+import math
+
+from hypothesis import strategies as st
+
+import jaxdeform as jd
+from tests import reference
+from tests.harness import f32, normal
+
+
+@dataclasses.dataclass
+class Conv:
+    x: tuple
+    size: tuple
+    features: int = 4
+    strides: tuple = ()
+    padding: tuple = ()
+    dilation: tuple = ()
+    groups: int = 1
+    offset_groups: int = 1
+    border: str = "zeros"
+    mask: bool = True
+    bias: bool = False
+    dtype: str = f32
+    offset_dtype: str = ""
+    sigma: float = 2.0
+
+    def __post_init__(self):
+        self.strides = self.strides or (1,) * len(self.size)
+        self.dilation = self.dilation or (1,) * len(self.size)
+        self.padding = self.padding or tuple((k // 2, (k - 1) // 2) for k in self.size)
+
+    @property
+    def out(self):
+        axes = zip(self.x[1:-1], self.padding, self.size, self.dilation, self.strides, strict=True)
+        return tuple((n + sum(p) - (k - 1) * d - 1) // s + 1 for n, p, k, d, s in axes)
+
+    @property
+    def options(self):
+        geometry = {"strides": self.strides, "padding": self.padding}
+        return {**geometry, "kernel_dilation": self.dilation, "border": self.border}
+
+    def function(self, implementation):
+        return functools.partial(jd.deform_conv, **self.options, implementation=implementation)
+
+    def oracle(self, function=reference.conv, **more):
+        geometry = {"strides": self.strides, "padding": self.padding, "dilation": self.dilation}
+        return functools.partial(function, **geometry, border=self.border, **more)
+
+    def arrays(self):
+        places, samples = (self.x[0], *self.out), self.offset_groups * math.prod(self.size)
+        kernel = (*self.size, self.x[-1] // self.groups, self.features)
+        offset = (*places, samples * len(self.size))
+        arrays = {
+            "x": normal(0, self.x, self.dtype),
+            "offset": normal(1, offset, self.offset_dtype or self.dtype, self.sigma),
+            "kernel": normal(2, kernel, self.dtype, math.prod(kernel[:-1]) ** -0.5),
+        }
+        if self.mask:
+            arrays["mask"] = normal(3, (*places, samples), self.dtype)
+        if self.bias:
+            arrays["bias"] = normal(4, (self.features,), self.dtype)
+        return arrays
+
+
+@st.composite
+def windows(draw, largest_image=6):
+    """(image, size, strides, padding, dilation), with a window that fits the padded image."""
+    axes = []
+    rank = draw(st.sampled_from([2, 1, 3]))
+    for _ in range(rank):
+        image = draw(st.integers(1, largest_image if rank < 3 else 3))
+        size, stride, dilation = (draw(st.integers(1, 3)) for _ in range(3))
+        low = draw(st.integers(0, 2))
+        high = max(draw(st.integers(0, 2)), (size - 1) * dilation + 1 - image - low)
+        axes.append((image, size, stride, (low, high), dilation))
+    return tuple(zip(*axes, strict=True))
+
+
+@st.composite
+def convs(draw):
+    image, size, strides, padding, dilation = draw(windows())
+    groups, offset_groups = draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    channels = math.lcm(groups, offset_groups) * draw(st.integers(1, 10))
+    return Conv(
+        (draw(st.integers(1, 3)), *image, channels),
+        size,
+        groups * draw(st.integers(1, 3)),
+        strides,
+        padding,
+        dilation,
+        groups,
+        offset_groups,
+        border=draw(st.sampled_from(["zeros", "mmcv", "caffe"])),
+        mask=draw(st.booleans()),
+        sigma=draw(st.sampled_from([1.0, 0.0, 4.0])),
+    )

@@ -1,0 +1,88 @@
+"""The test body that every op and implementation shares."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+ON_GPU = jax.default_backend() == "gpu"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+f32, bf16, f16 = "float32", "bfloat16", "float16"
+LIMITS = {"float64": 1e-12, f32: 1e-5, f16: 1e-3, bf16: 1e-2}
+
+
+def normal(seed, shape, dtype=f32, scale=1.0):
+    values = scale * np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return values.astype(jnp.dtype(dtype))
+
+
+def wide(tree):
+    return jax.tree.map(lambda a: np.asarray(a).astype(np.float64), tree)
+
+
+def error(got, want):
+    got, want = wide(got), wide(want)
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+
+
+def assert_close(got, want, limit):
+    errors = jax.tree.map(error, got, want)
+    assert all(e <= limit for e in jax.tree.leaves(errors)), errors
+
+
+def with_gradients(function):
+    """`function(**arrays)` as a function of `(arrays, cotangent)` that returns both passes."""
+
+    def both(arrays, cotangent):
+        out, pullback = jax.vjp(lambda arrays: function(**arrays), arrays)
+        return out, pullback(cotangent)[0]
+
+    return jax.jit(both)
+
+
+def cotangent_for(function, arrays):
+    out = jax.eval_shape(function, **arrays)
+    return jax.tree.map(lambda a: normal(99, a.shape, a.dtype), out)
+
+
+def check(function, oracle, arrays, limit=None):
+    """Holds the output and every gradient to `oracle(arrays, cotangent)`, which gets float64."""
+    cotangent = cotangent_for(function, arrays)
+    out, gradients = with_gradients(function)(arrays, cotangent)
+    assert all(gradients[name].dtype == array.dtype for name, array in arrays.items())
+    limit = limit or max(LIMITS[array.dtype.name] for array in arrays.values())
+    assert_close((out, gradients), oracle(wide(arrays), wide(cotangent)), limit)
+
+
+def xla_oracle(function):
+    """The XLA definition in float64, for shapes that a Python loop would take too long over."""
+
+    def oracle(arrays, cotangent):
+        with jax.enable_x64(True):
+            both = with_gradients(lambda **arrays: function(**arrays, implementation="xla"))
+            return wide(both(arrays, cotangent))
+
+    return oracle
+
+
+def torch_oracle(function):
+    torch = pytest.importorskip("torch")
+
+    def oracle(arrays, cotangent):
+        tensors = {name: torch.tensor(a, requires_grad=True) for name, a in arrays.items()}
+        out = function(**tensors)
+        out.backward(torch.tensor(cotangent))
+        return out.detach().numpy(), {name: t.grad.numpy() for name, t in tensors.items()}
+
+    return oracle
+
+
+def kernels_in(function, *args):
+    """The names of the Mosaic kernels in the program lowered for CUDA: an H100, without a GPU."""
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    return sorted(re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls)

@@ -1,0 +1,113 @@
+"""Runs the kernels' real bodies on a CPU, by swapping `lanes` for its meaning in `jax.numpy`.
+
+An access past an array's end gives NaN, and so does memory that no lane wrote.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public from JAX 0.11
+from jax.experimental import pallas as pl
+
+from jaxdeform import _launch
+from jaxdeform._kernels import lanes
+
+real_grid = lanes.grid
+real_obstacle = _launch.obstacle
+
+
+def install(monkeypatch):
+    for function in MEANINGS:
+        monkeypatch.setattr(lanes, function.__name__, function)
+    monkeypatch.setattr(_launch, "obstacle", lambda _, dtypes: real_obstacle("cuda", dtypes))
+
+
+def grid(body, name, types, blocks, warpgroups, scratch):
+    if not scratch:
+        # Pallas's generic interpreter is enough without shared memory, and is many times faster.
+        return pl.pallas_call(
+            lambda *refs: body(pl.program_id(0), *refs), tuple(types), grid=blocks, interpret=True
+        )
+
+    # `put` rewrites a whole array, so warpgroups, which run at once, each get outputs of their own.
+    def apart(block, *refs):
+        end = len(refs) - len(scratch)
+        start = end - len(types)
+        own = [ref.at[lax.axis_index("warpgroup")] for ref in refs[start:end]]
+        body(block, *refs[:start], *own, *refs[end:])
+
+    copies = tuple(t.update(shape=(warpgroups, *t.shape)) for t in types)
+    kernel = real_grid(apart, name, copies, blocks, warpgroups, scratch, InterpretGPUParams())
+
+    def run(*arrays):
+        # The callback hides the GPU interpreter's ordered effects.
+        outputs = jax.pure_callback(jax.jit(kernel), copies, *arrays)
+        return [jnp.nanmax(output, axis=0) for output in outputs]
+
+    return run
+
+
+def poison(dtype):
+    return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).max
+
+
+def iota():
+    return lax.iota(jnp.int32, lanes.BLOCK)
+
+
+def zeros(width=None, dtype=jnp.float32):
+    return jnp.zeros((lanes.BLOCK, width) if width else lanes.BLOCK, dtype)
+
+
+def take(ref, at, width=None):
+    rows = ref[...].reshape(-1, width or 1)
+    values = rows.at[jnp.maximum(at, 0)].get(mode="fill", fill_value=poison(ref.dtype))
+    values = jnp.where(at[:, None] >= 0, values, 0)
+    return values if width else values[:, 0]
+
+
+def put(ref, at, values):
+    values = values.reshape(lanes.BLOCK, -1).astype(ref.dtype)
+    rows = ref[...].reshape(-1, values.shape[1])
+    rows = rows.at[at].set(values, mode="drop", wrap_negative_indices=False)
+    ref[...] = jnp.where(at.max() >= len(rows), poison(ref.dtype), rows).reshape(ref.shape)
+
+
+def widen(values):
+    return values.astype(jnp.float32)
+
+
+def pack(numbers):
+    return jnp.stack(numbers, axis=1)
+
+
+def unpack(values):
+    return list(jnp.unstack(values, axis=1))
+
+
+def share(values, member, team):
+    teams = values.reshape(-1, team, *values.shape[1:])
+    chosen = lax.dynamic_index_in_dim(teams, member, axis=1)
+    return jnp.broadcast_to(chosen, teams.shape).reshape(values.shape)
+
+
+def swap(values, bits):
+    return values.reshape(-1, 2, bits)[:, ::-1].reshape(values.shape)
+
+
+def longest(counts):
+    return counts.max()
+
+
+def store_tile(ref, quarters):
+    ref[...] = jnp.concatenate(quarters).reshape(64, 64)
+
+
+def load_tile(ref):
+    return list(ref[...].reshape(4, lanes.BLOCK, 8))
+
+
+MEANINGS = (
+    *(grid, iota, zeros, take, put, widen, pack, unpack),
+    *(share, swap, longest, store_tile, load_tile),
+)

@@ -1,0 +1,163 @@
+"""Outputs and all gradients against independent oracles."""
+
+import functools
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+import jaxdeform as jd
+from jaxdeform._kernels import fused_conv
+from jaxdeform._ops import deform_conv as op
+from tests import reference
+from tests.geometry import Conv, convs
+from tests.harness import (
+    LIMITS,
+    assert_close,
+    bf16,
+    check,
+    cotangent_for,
+    f16,
+    f32,
+    needs_gpu,
+    torch_oracle,
+    wide,
+    with_gradients,
+    xla_oracle,
+)
+
+SMALL = {
+    "v1-rgb": Conv((2, 5, 7, 3), (3, 3), mask=False, bias=True),
+    "rgb-bfloat16": Conv((2, 5, 7, 3), (3, 3), dtype=bf16, offset_dtype=f32, bias=True),
+    "narrow-groups": Conv((1, 5, 6, 56), (3, 3), offset_groups=7, dtype=bf16, border="mmcv"),
+    "both-groups": Conv((2, 6, 5, 6), (2, 3), groups=2, offset_groups=3, border="caffe"),
+    "seven-groups": Conv((1, 4, 5, 112), (1, 1), 14, groups=7, dtype=f16),
+    "strided": Conv((2, 9, 8, 40), (3, 2), 5, (2, 3), ((0, 2), (3, 1)), (2, 1), dtype=f16),
+    "7x7": Conv((1, 4, 3, 2), (7, 7)),
+    "1-d": Conv((3, 17, 12), (5,), strides=(2,), offset_groups=2),
+    "3-d": Conv((1, 3, 4, 3, 4), (2, 3, 2), offset_groups=2, border="caffe", sigma=0.7),
+}
+
+FUSED = {
+    "ragged": Conv((3, 7, 7, 64), (2, 2), 72, dtype=bf16),
+    "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
+    "two-feature-tiles": Conv((2, 11, 32), (1,), 264, offset_groups=2, dtype=bf16),
+}
+
+LARGE = {
+    "25x42": Conv((3, 25, 42, 512), (3, 3), 512, dtype=bf16),
+    "fused": Conv((9, 25, 42, 256), (3, 3), 256, dtype=bf16, bias=True),
+    "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
+    "fused-narrow": Conv((4, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
+    "fused-3-d": Conv((2, 9, 23, 25, 16), (3, 3, 3), 320, dtype=bf16, offset_dtype=f32),
+    "fused-1-d": Conv((7, 2001, 128), (1,), 136, dtype=f16, mask=False),
+    "float32": Conv((2, 50, 84, 112), (5, 5), 96, strides=(2, 2), offset_groups=2),
+    "resnext": Conv((2, 25, 42, 128), (3, 3), 128, groups=32, dtype=bf16),
+    "depthwise": Conv((2, 25, 42, 24), (7, 7), 24, groups=24, dtype=f16),
+    "32-bit-keys": Conv((2, 300, 301, 3), (3, 3), 16, border="caffe"),
+    "70000-images": Conv((70_000, 1, 1, 8), (1, 1), sigma=0.5),
+}
+
+
+def cases(table):
+    return pytest.mark.parametrize("case", table.values(), ids=table)
+
+
+@cases(SMALL)
+def test_matches_the_loop(case, implementation):
+    check(case.function(implementation), case.oracle(), case.arrays())
+
+
+@hypothesis.given(case=convs())
+def test_any_geometry_matches_the_loop(case, implementation):
+    check(case.function(implementation), case.oracle(), case.arrays())
+
+
+@cases({name: SMALL[name] for name in ("v1-rgb", "narrow-groups", "3-d")})
+def test_im2col_matches_the_loop(case, implementation):
+    arrays = {name: a for name, a in case.arrays().items() if name not in ("kernel", "bias")}
+    function = functools.partial(
+        jd.deform_im2col, kernel_size=case.size, **case.options, implementation=implementation
+    )
+    check(function, case.oracle(reference.im2col, size=case.size), arrays)
+
+
+@cases(FUSED)
+def test_fused_forward_matches_the_loop(case, kernels, monkeypatch):
+    monkeypatch.setattr(fused_conv, "_FEWEST_BLOCKS", 1)
+    arrays = case.arrays()
+    got = case.function("pallas")(**arrays)
+    want, _ = case.oracle()(wide(arrays), np.zeros(got.shape))
+    assert_close(got, want, LIMITS[case.dtype])
+
+
+@needs_gpu
+@cases(LARGE)
+def test_large_shapes_match_float64_and_repeat_exactly(case):
+    function, arrays = case.function("pallas"), case.arrays()
+    check(function, xla_oracle(case.function(None)), arrays)
+    both, cotangent = with_gradients(function), cotangent_for(function, arrays)
+    first = both(arrays, cotangent)
+    for _ in range(3):
+        jax.tree.map(np.testing.assert_array_equal, both(arrays, cotangent), first)
+
+
+def test_float64_goes_through_xla():
+    case = Conv((1, 4, 5, 4), (3, 3), offset_groups=2, dtype="float64")
+    with jax.enable_x64(True):
+        check(case.function("xla"), case.oracle(), case.arrays())
+
+
+def test_kernels_run_with_x64_enabled(kernels):
+    case = Conv((1, 4, 5, 4), (2, 2))
+    with jax.enable_x64(True):
+        check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+@pytest.mark.parametrize("sigma", [0.0, 2.0])
+def test_matches_torchvision(sigma, implementation):
+    ops = pytest.importorskip("torchvision.ops")
+    geometry = (2, 1), ((1, 1), (2, 2)), (1, 2)
+    case = Conv((2, 7, 6, 12), (3, 2), 6, *geometry, 2, 3, bias=True, sigma=sigma)
+
+    def torchvision(x, offset, kernel, bias, mask):
+        x, offset, mask = (a.permute(0, 3, 1, 2) for a in (x, offset, mask))
+        weight = kernel.permute(3, 2, 0, 1)
+        y = ops.deform_conv2d(x, offset, weight, bias, (2, 1), (1, 2), (1, 2), mask)
+        return y.permute(0, 2, 3, 1)
+
+    check(case.function(implementation), torch_oracle(torchvision), case.arrays())
+
+
+@pytest.mark.parametrize("budget", [50_000, 2_000], ids=["images", "bands"])
+def test_chunks_give_the_whole(budget, kernels, monkeypatch, retrace):
+    monkeypatch.setattr(op, "_SCRATCH_BYTES", budget)
+    case = Conv((5 if budget > 10_000 else 2, 5, 7, 4), (3, 3))
+    check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+@pytest.mark.parametrize("channels", [1, 40])
+def test_samples_crowded_into_few_cells(channels, implementation):
+    case = Conv((2, 9, 11, channels), (3, 3), sigma=0.2)
+    arrays = case.arrays()
+    y, x, ky, kx = np.indices((9, 11, 3, 3))
+    to_one_spot = np.stack([4.3 - (y + ky - 1), 5.5 - (x + kx - 1)], -1).reshape(1, 9, 11, 18)
+    arrays["offset"] += to_one_spot.astype(f32)
+    check(case.function(implementation), case.oracle(), arrays)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(8, 256, 256, 64), (1, 724, 724, 64)])
+def test_scratch_does_not_grow_with_the_columns(shape):
+    case = Conv(shape, (7, 7), 256, dtype=bf16)
+    function, arrays = case.function("pallas"), jax.device_put(case.arrays())
+    cotangent = function(**arrays)
+    both = with_gradients(function).lower(arrays, cotangent).compile()
+    assert both.memory_analysis().temp_size_in_bytes < 1e9
+
+    # The output is linear in each of these, so each one's gradient dotted with it gives the same.
+    y, gradients = both(arrays, cotangent)
+    want = (y.astype(f32) * cotangent).sum()
+    for name in ("x", "kernel", "mask"):
+        assert_close((gradients[name].astype(f32) * arrays[name]).sum(), want, 1e-3)
