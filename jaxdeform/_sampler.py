@@ -115,11 +115,19 @@ class Sampler(abc.ABC):
             axes = [_hold_last_pixel(axis) for axis in axes]
         return Stencil(axes, self.corners, live)
 
-    def cells_around(self, pixel: Array) -> list[Array]:
-        """For each corner, the cell whose samples have `pixel` as that corner."""
-        grid = [size + 1 for size in self.image]
-        cell = ravel([index + 1 for index in unravel(pixel, self.image)], grid)
-        return [cell - ravel(corner, grid) for corner in self.corners]
+    def cells_around(self, pixel: Array) -> list[tuple[Array, Array]]:
+        """The cells that touch a pixel, each with the number of the corner that the pixel is.
+
+        They are ordered by the parity of their coordinates, so that neighbouring pixels, which
+        share cells, come to each one at the same time.
+        """
+        rank, place = len(self.image), unravel(pixel, self.image)
+        cells = []
+        for parity in self.corners:
+            corner = [(index + bit) & 1 for index, bit in zip(place, parity, strict=True)]
+            cell = [index + 1 - step for index, step in zip(place, corner, strict=True)]
+            cells.append((ravel(cell, [n + 1 for n in self.image]), ravel(corner, (2,) * rank)))
+        return cells
 
     def sample(self, x: Array, coordinates: Array, weights: Array | None) -> Array:
         """The XLA definition, in float32 at least.

@@ -42,15 +42,15 @@ SMALL = {
 FUSED = {
     "ragged": Conv((3, 7, 7, 64), (2, 2), 72, dtype=bf16),
     "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
-    "two-feature-tiles": Conv((2, 11, 32), (1,), 264, offset_groups=2, dtype=bf16),
+    "wide": Conv((2, 11, 32), (1,), 200, offset_groups=2, dtype=bf16),
 }
 
 LARGE = {
     "25x42": Conv((3, 25, 42, 512), (3, 3), 512, dtype=bf16),
     "fused": Conv((9, 25, 42, 256), (3, 3), 256, dtype=bf16, bias=True),
     "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
-    "fused-narrow": Conv((4, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
-    "fused-3-d": Conv((2, 9, 23, 25, 16), (3, 3, 3), 320, dtype=bf16, offset_dtype=f32),
+    "fused-narrow": Conv((5, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
+    "fused-3-d": Conv((2, 9, 23, 25, 16), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
     "fused-1-d": Conv((7, 2001, 128), (1,), 136, dtype=f16, mask=False),
     "float32": Conv((2, 50, 84, 112), (5, 5), 96, strides=(2, 2), offset_groups=2),
     "resnext": Conv((2, 25, 42, 128), (3, 3), 128, groups=32, dtype=bf16),

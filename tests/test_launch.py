@@ -26,7 +26,7 @@ from tests.harness import (
 )
 
 TINY = Conv((2, 5, 2), (2,), 3)
-HOPPER_SIZED = Conv((8, 32, 33, 64), (3, 3), 64, dtype=bf16)
+HOPPER_SIZED = Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16)
 IMAGE_KERNELS = ["find_cells", "find_starts", "sum_pixels", "sum_runs", "write_entries"]
 on_hopper = pytest.mark.skipif(lanes.capability() != (9, 0), reason="is about Hopper's route")
 

@@ -1,7 +1,7 @@
 """Deformable convolution's forward pass on Hopper, with the columns kept out of memory.
 
 A warpgroup blends 64 pixels by 64 channels of one tap into shared memory, and hands that tile to
-the tensor cores while it blends the next. Two warpgroups share each tile of the kernel.
+the tensor cores while it blends the next. A block's warpgroups share each tile of the kernel.
 """
 
 import math
@@ -13,17 +13,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._indexing import cdiv, split_index, unravel
+from jaxdeform._indexing import cdiv, split_index
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
 from jaxdeform._kernels.teams import Team, only
 from jaxdeform._sampler import WindowSampler
 
 _TILE = 64
 _WIDTH = 8  # channels a lane: eight lanes make a row of a tile, and a warpgroup a quarter of it
-_WARPGROUPS = 2
 _STAGES = 3
+_SWIZZLED = plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _MOST_FEATURES = 256  # the widest accumulator that `wgmma` has
 # With fewer blocks, half of the GPU would idle while each of them walks the whole window.
 _FEWEST_BLOCKS = 64
@@ -31,46 +32,41 @@ _FEWEST_BLOCKS = 64
 
 def suits(x: Array, queries: int, features: int) -> bool:
     """Whether the kernel can take an `(images, pixels, groups, depth)` input, and gains by it."""
-    feature_tiles = cdiv(features, _MOST_FEATURES)
     return (
         lanes.capability() == (9, 0)
         and x.dtype.itemsize == 2
         and x.shape[-1] % _WIDTH == 0
         and features % _WIDTH == 0
-        and feature_tiles <= 2  # each repeats the sampling
-        and cdiv(x.shape[0] * queries, _WARPGROUPS * _TILE) * feature_tiles >= _FEWEST_BLOCKS
+        and features <= _MOST_FEATURES
+        and cdiv(x.shape[0] * queries, _warpgroups(features) * _TILE) >= _FEWEST_BLOCKS
     )
+
+
+def _warpgroups(features: int) -> int:
+    """As many as the registers hold: blending waits on latency, which more warps hide."""
+    return 4 if features <= 128 else 2
 
 
 def convolve(sampler: WindowSampler, x: Array, points: Points, kernel: Array) -> Array:
     """`(images, queries, features)`, from a `(taps, channels, features)` kernel."""
     images, queries, _, taps = points.shape
     _, channels, features = kernel.shape
-    chunks, feature_tiles = cdiv(channels, _TILE), cdiv(features, _MOST_FEATURES)
-    span = cdiv(features, feature_tiles * _TILE) * _TILE
-    steps = chunks * taps
+    chunks, span = cdiv(channels, _TILE), cdiv(features, _TILE) * _TILE
+    steps, warpgroups = chunks * taps, _warpgroups(features)
     # A lane blends four rows of a tile. Lanes in one group of channels split the four stencils.
     vectors = x.shape[-1] // _WIDTH
     team = Team(_WIDTH, vectors, math.gcd(vectors, 4))
-
-    # Pixels go column by column through strips of rows. A block then covers a patch, not a line,
-    # and finds most corners in the L1 cache.
-    row_length = sampler.window.output[-1]
-    rows = images * queries // row_length
-    strip = min(rows, 8) if sampler.window.rank > 1 else 1
+    patches = Patches.over(images, sampler.window.output, height=4 * warpgroups)
 
     def pixel_of(tile: Array, quarter: Any) -> Array:
-        index = tile * _TILE + quarter * (_TILE // 4) + (lanes.iota() >> 3)
-        top, column, row = unravel(index, (-1, row_length, strip))
-        return (top * strip + row) * row_length + column
+        return patches.pixel(tile * _TILE + quarter * (_TILE // 4) + (lanes.iota() >> 3))
 
     def fused_conv(
         block: Array, x: Ref, points: Points, kernel: Ref, out: Ref, *scratch: Ref
     ) -> None:
         tiles, weights, arrived, used = scratch
         warpgroup = lax.axis_index("warpgroup")
-        block, feature_tile = split_index(block, feature_tiles)
-        tile, vector = block * _WARPGROUPS + warpgroup, lanes.iota() & 7
+        tile, vector = block * warpgroups + warpgroup, lanes.iota() & 7
         own_pixels = [
             split_index(pixel_of(tile, first + team.member()), queries)
             for first in range(0, 4, team.size)
@@ -79,7 +75,7 @@ def convolve(sampler: WindowSampler, x: Array, points: Points, kernel: Array) ->
         def fetch(step: Array) -> None:
             chunk, tap = split_index(step, taps)
             slot = lax.rem(step, _STAGES)
-            source = pl.ds((tap * chunks + chunk) * _TILE, _TILE), pl.ds(feature_tile * span, span)
+            source = pl.ds((tap * chunks + chunk) * _TILE, _TILE)
             plgpu.copy_gmem_to_smem(kernel.at[source], weights.at[slot], arrived.at[slot])
 
         def gather(step: Array) -> list[Array]:
@@ -129,24 +125,23 @@ def convolve(sampler: WindowSampler, x: Array, points: Points, kernel: Array) ->
             staging = tiles.at[warpgroup, (steps + part) % 2]
             staging[...] = result[:, part * _TILE : (part + 1) * _TILE]
             plgpu.commit_smem()
-            column = feature_tile * (span // _WIDTH) + part * (_TILE // _WIDTH) + vector
+            column = part * (_TILE // _WIDTH) + vector
             for pixel, values in zip(pixels, lanes.load_tile(staging), strict=True):
                 valid = (pixel < images * queries) & (column < features // _WIDTH)
                 lanes.put(out, only(valid, pixel * (features // _WIDTH) + column), values)
 
-    padding = (0, 0), (0, chunks * _TILE - channels), (0, feature_tiles * span - features)
+    padding = (0, 0), (0, chunks * _TILE - channels), (0, span - features)
     kernel = jnp.pad(kernel, padding).reshape(steps * _TILE, -1)
-    swizzled = plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(128)
     return lanes.run_blocks(
         fused_conv,
         (x, points, kernel),
         jax.ShapeDtypeStruct((images, queries, features), x.dtype),
-        blocks=cdiv(cdiv(rows, strip) * strip * row_length, _WARPGROUPS * _TILE) * feature_tiles,
-        warpgroups=_WARPGROUPS,
+        blocks=cdiv(patches.size, warpgroups * _TILE),
+        warpgroups=warpgroups,
         scratch=[
-            plgpu.SMEM((_WARPGROUPS, 2, _TILE, _TILE), x.dtype, transforms=swizzled),
-            plgpu.SMEM((_STAGES, _TILE, span), x.dtype, transforms=swizzled),
+            plgpu.SMEM((warpgroups, 2, _TILE, _TILE), x.dtype, transforms=_SWIZZLED),
+            plgpu.SMEM((_STAGES, _TILE, span), x.dtype, transforms=_SWIZZLED),
             plgpu.Barrier(num_barriers=_STAGES),
-            plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=_STAGES),
+            plgpu.Barrier(num_arrivals=warpgroups, num_barriers=_STAGES),
         ],
     )

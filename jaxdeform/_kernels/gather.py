@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, cdiv, unravel
+from jaxdeform._indexing import Index, unravel
 from jaxdeform._kernels import lanes
-from jaxdeform._kernels.lanes import BLOCK, Ref
+from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.samples import Columns, Points, Sample, blend, take_corners
 from jaxdeform._kernels.teams import Team, dot, put_numbers, repeat, total, vector_width
 from jaxdeform._sampler import Sampler
@@ -28,9 +28,8 @@ def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Arra
     team = team_for(x, layout)
 
     def gather_columns(lane: Array, x: Ref, points: Points, out: Ref) -> None:
-        # A block takes one chunk of its samples, whose corners then fit in the L1 cache.
-        batch, chunk, index = unravel(lane, (-1, team.chunks, BLOCK))
-        sample = Sample.read(sampler, points, *unravel(batch * BLOCK + index, points.shape))
+        chunk, index = team.deal(lane)
+        sample = Sample.read(sampler, points, *unravel(index, points.shape))
         own = sample.corners(team.vectors), sample.weights(), layout.row(sample, team.width)
         column = team.column(chunk)
         target = layout.offset(points, column, team.width)
@@ -38,13 +37,12 @@ def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Arra
         def step(member: Index, _: None) -> None:
             corners, weights, row = team.share(own, member)
             values = blend(take_corners(x, team, corners, column), weights)
-            lanes.put(out, team.at(row + target, column), values)
+            team.put(out, row + target, column, values)
 
         repeat(team.size, step, None, unroll=2)
 
     out = jax.ShapeDtypeStruct(layout.shape(points), x.dtype)
-    count = cdiv(points.count, BLOCK) * team.chunks * BLOCK
-    return lanes.run(gather_columns, (x, points), out, lanes=count)
+    return lanes.run(gather_columns, (x, points), out, lanes=team.lanes_to_deal(points.count))
 
 
 def point_gradients(
@@ -75,11 +73,11 @@ def point_gradients(
 
             def add_chunk(chunk: Index, sums: list[Array]) -> list[Array]:
                 column = team.column(chunk)
-                at = team.at(row + layout.offset(points, column, team.width), column)
-                incoming = lanes.widen(lanes.take(cotangent, at, team.width))
+                at = row + layout.offset(points, column, team.width)
+                incoming = lanes.widen(team.take(cotangent, at, column))
                 values = take_corners(x, team, corners, column)
                 if weights is not None:
-                    lanes.put(columns, at, blend(values, weights))
+                    team.put(columns, at, column, blend(values, weights))
                 return [dot(incoming, v, start=s) for v, s in zip(values, sums, strict=True)]
 
             sums = repeat(team.chunks, add_chunk, [lanes.zeros()] * len(corners), unroll=2)

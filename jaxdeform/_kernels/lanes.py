@@ -90,10 +90,10 @@ def run_blocks(
     def flat_body(block: Array, *refs: Ref) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) : len(arrays) + len(types)]
         shared = refs[len(arrays) + len(types) :]
-        body(block, *in_tree.unflatten(ins), out_tree.unflatten(outs), *shared)
+        body(block, *jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), *shared)
 
     kernel = grid(flat_body, body.__name__, types, blocks, warpgroups, scratch)
-    return out_tree.unflatten(kernel(*arrays))
+    return jax.tree.unflatten(out_tree, kernel(*arrays))
 
 
 def grid(
@@ -350,6 +350,7 @@ def _asm(
         operands = [*operands, unless_negative]
     letter = {"i16": "h", "i32": "r", "f32": "f", "!llvm.ptr": "l"}
     constraints = [f"=&{letter[str(t)]}" for t in results] + [letter[str(v.type)] for v in operands]
+    result_type: Any
     if len(results) == 1:
         result_type = results[0]
     else:

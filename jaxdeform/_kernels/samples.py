@@ -118,7 +118,7 @@ class Columns:
 
 
 def take_corners(x: Ref, team: Team, corners: Sequence[Array], column: Array) -> list[Array]:
-    return [lanes.take(x, team.at(corner + column, column), team.width) for corner in corners]
+    return [team.take(x, corner + column, column) for corner in corners]
 
 
 def blend(values: Sequence[Array], weights: Sequence[Array]) -> Array:

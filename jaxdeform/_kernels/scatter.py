@@ -17,16 +17,25 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Index, cdiv, pick, split_index, starts, unravel
+from jaxdeform._indexing import Index, cdiv, pick, ravel, split_index, starts, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.buckets import Buckets, sort_samples
 from jaxdeform._kernels.gather import team_for
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Columns, Points
 from jaxdeform._kernels.teams import Team, only, repeat, scaled
 from jaxdeform._sampler import Sampler
 
-Span = tuple[Array, Array]  # a first entry and a length
+_ROWS_IN_FLIGHT = 4
+
+
+class _Span(NamedTuple):
+    """Entries of a table that belong to one corner."""
+
+    first: Array
+    length: Array
+    corner: Array
 
 
 class _Table(NamedTuple):
@@ -34,7 +43,6 @@ class _Table(NamedTuple):
 
     entry: Callable[[Array, Array, Array], Any]  # (valid, index, corner) to (row, weight or None)
     take: Callable[[Array], Array]  # a row to this lane's vector of it
-    in_flight: int  # rows whose loads overlap, at a cost in registers
 
 
 def image_gradient(
@@ -45,6 +53,7 @@ def image_gradient(
     team, corners = team_for(x, layout), len(sampler.corners)
     # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket: balance the two.
     run = max(32, pl.next_power_of_2(math.isqrt(queries * taps)) // 2)
+    patches = Patches.over(images, sampler.image, height=4)
     buckets = sort_samples(sampler, points, layout, team.width)
 
     def entry_table(buckets: Buckets, cotangent: Ref, column: Array) -> _Table:
@@ -54,9 +63,7 @@ def image_gradient(
             row = only(valid, lanes.take(buckets.row, only(valid, index)))
             return row, lanes.take(buckets.weight, only(valid, corner * points.count + index))
 
-        return _Table(
-            entry, lambda row: lanes.take(cotangent, team.at(row + offset, column), team.width), 4
-        )
+        return _Table(entry, lambda row: team.take(cotangent, row + offset, column))
 
     def sum_runs(lane: Array, buckets: Buckets, cotangent: Ref, sums: Ref) -> None:
         # A run is kept in slot `first entry // run`, so it holds that slot's last entry.
@@ -69,59 +76,57 @@ def image_gradient(
         skipped = split_index(last - first, run)[0] * run
         exists &= skipped + run <= length
         column = team.column(chunk)
-        span = first + skipped, jnp.where(exists, run, 0)
+        span = _Span(first + skipped, jnp.where(exists, run, 0), corner)
         table = entry_table(buckets, cotangent, column)
-        values = _add_spans(team, table, [span], [corner], lanes.zeros(team.width))
+        values = _add_spans(team, table, [span], lanes.zeros(team.width))
         at = only(exists, (slot * corners + corner) * team.vectors + column)
-        lanes.put(sums, team.at(at, column), values)
+        team.put(sums, at, column, values)
 
     def sum_pixels(lane: Array, buckets: Buckets, cotangent: Ref, sums: Ref, out: Ref) -> None:
-        row, chunk, _ = unravel(lane, (-1, team.chunks, team.size))
-        image, pixel, group = unravel(row, x.shape[:3])
+        chunk, index = team.deal(lane)
+        index, group = split_index(split_index(index, team.size)[0], groups)
+        image, pixel = split_index(patches.pixel(index), sampler.pixels)
         column, valid = team.column(chunk), image < images
         runs, rests = [], []
-        for cell in sampler.cells_around(pixel):
+        for cell, corner in sampler.cells_around(pixel):
             first, length = buckets.span(valid, (cell * images + image) * groups + group)
             whole, rest = split_index(length, run)
-            runs.append((split_index(first, run)[0], whole))
-            rests.append((first + whole * run, rest))
+            runs.append(_Span(split_index(first, run)[0], whole, corner))
+            rests.append(_Span(first + whole * run, rest, corner))
 
         def run_entry(valid: Array, slot: Array, corner: Array) -> tuple[Array, None]:
             return only(valid, (slot * corners + corner) * team.vectors), None
 
-        run_table = _Table(
-            run_entry, lambda row: lanes.take(sums, team.at(row + column, column), team.width), 2
-        )
-        values = _add_spans(team, run_table, runs, range(corners), lanes.zeros(team.width))
-        table = entry_table(buckets, cotangent, column)
-        values = _add_spans(team, table, rests, range(corners), values)
-        lanes.put(out, team.at(only(valid, row * team.vectors + column), column), values)
+        # A run's row takes no looking up, so there is nothing for a team to share.
+        run_table = _Table(run_entry, lambda row: team.take(sums, row + column, column))
+        values = _add_spans(Team(team.width, 1, 1), run_table, runs, lanes.zeros(team.width))
+        values = _add_spans(team, entry_table(buckets, cotangent, column), rests, values)
+        row = only(valid, ravel((image, pixel, group), x.shape[:3]) * team.vectors)
+        team.put(out, row + column, column, values)
 
-    row_lanes = team.chunks * team.size
     slots = max(points.count // run, 1)
     sums = jax.ShapeDtypeStruct((slots, corners, x.shape[-1]), jnp.float32)
-    sums = lanes.run(sum_runs, (buckets, cotangent), sums, lanes=slots * corners * row_lanes)
+    count = slots * corners * team.chunks * team.size
+    sums = lanes.run(sum_runs, (buckets, cotangent), sums, lanes=count)
     out = jax.ShapeDtypeStruct(x.shape, dtype)
-    count = math.prod(x.shape[:3]) * row_lanes
+    count = team.lanes_to_deal(patches.size * groups * team.size)
     return lanes.run(sum_pixels, (buckets, cotangent, sums), out, lanes=count)
 
 
-def _add_spans(
-    team: Team, table: _Table, spans: Sequence[Span], corners: Sequence[Any], values: Array
-) -> Array:
+def _add_spans(team: Team, table: _Table, spans: Sequence[_Span], values: Array) -> Array:
     """Adds the rows of these spans to `values`. Members look up an entry each, then share it.
 
     The spans are walked as one list: their total varies less from pixel to pixel than each does,
     and a warp waits for its longest walk.
     """
-    bounds = starts([length for _, length in spans])
-    shifts = [first - bound for (first, _), bound in zip(spans, bounds, strict=False)]
-    lookups = cdiv(table.in_flight, team.size)
+    bounds = starts([span.length for span in spans])
+    shifts = [span.first - bound for span, bound in zip(spans, bounds, strict=False)]
+    lookups = cdiv(_ROWS_IN_FLIGHT, team.size)
 
     def turn(i: Array, values: Array) -> Array:
         for lookup in range(lookups):
             index = (i * lookups + lookup) * team.size + team.member()
-            corner = pick(index, bounds, corners)
+            corner = pick(index, bounds, [span.corner for span in spans])
             own = table.entry(index < bounds[-1], index + pick(index, bounds, shifts), corner)
 
             def add(member: Index, values: Array, own: Any = own) -> Array:
@@ -129,7 +134,7 @@ def _add_spans(
                 term = table.take(row)
                 return values + (term if weight is None else scaled(term, weight))
 
-            values = repeat(team.size, add, values, unroll=table.in_flight)
+            values = repeat(team.size, add, values, unroll=_ROWS_IN_FLIGHT)
         return values
 
     batch = lookups * team.size

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Index, cdiv
+from jaxdeform._indexing import Index, cdiv, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 
@@ -51,11 +51,24 @@ class Team:
         """The vector of a row that this lane moves."""
         return chunk * self.size + self.member()
 
-    def at(self, start: Array, column: Array) -> Array:
-        """`start`, or outside for a lane whose column is past the row's end."""
-        if self.vectors % self.size == 0:
-            return start
-        return jnp.where(column < self.vectors, start, lanes.OUTSIDE)
+    def deal(self, lane: Array) -> tuple[Array, Array]:
+        """Splits a launch's lane into a chunk and a lane of that chunk.
+
+        A block keeps to one chunk, so more of the rows that it reads stay in the L1 cache.
+        """
+        batch, chunk, index = unravel(lane, (-1, self.chunks, lanes.BLOCK))
+        return chunk, batch * lanes.BLOCK + index
+
+    def lanes_to_deal(self, each: int) -> int:
+        """The size of a launch in which `deal` gives every chunk `each` lanes."""
+        return cdiv(each, lanes.BLOCK) * lanes.BLOCK * self.chunks
+
+    def take(self, ref: Ref, at: Array, column: Array) -> Array:
+        """`lanes.take`, but not for a lane whose column is past the row's end."""
+        return lanes.take(ref, self._within_row(at, column), self.width)
+
+    def put(self, ref: Ref, at: Array, column: Array, values: Array) -> None:
+        lanes.put(ref, self._within_row(at, column), values)
 
     def share(self, values: T, member: Index) -> T:
         """Gives the whole team one member's pytree of numbers."""
@@ -68,6 +81,9 @@ class Team:
         for bit in range(self.size.bit_length() - 1):
             number += lanes.swap(number, 1 << bit)
         return number
+
+    def _within_row(self, at: Array, column: Array) -> Array:
+        return at if self.vectors % self.size == 0 else only(column < self.vectors, at)
 
 
 def only(valid: Array, at: Array) -> Array:

@@ -191,7 +191,7 @@ class DeformIm2col(_WindowOp):
         self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
     ) -> list[Array | None]:
         x, offset, mask, *_ = *operands, None
-        task = self.sampler, *self.arrange(x, offset, mask), Columns(x.shape[-1], 1), *cotangents
+        task = self.sampler, *self.arrange(x, offset, mask), Columns(x.shape[-1], 1), cotangents[0]
         dx = scatter.image_gradient(*task, x.dtype) if wanted[0] else None
         dpoints = gather.point_gradients(*task)[0] if any(wanted[1:]) else Points(None, None)
         return [dx, dpoints.coordinates, dpoints.weights]

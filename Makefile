@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements for the virtual environment, such as "jax==0.10.2 torchvision".
+WITH ?=
+
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
+CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
+
+.PHONY: test demo benchmark lint
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8
+
+demo: $(VENV)/installed
+	$(VENV)/bin/python examples/digits.py
+
+benchmark: $(VENV)/installed
+	$(VENV)/bin/python -m benchmarks
+
+lint: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet ruff mypy
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[test,demo$(CUDA)]' $(WITH)
+	touch $@

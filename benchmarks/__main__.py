@@ -1,0 +1,80 @@
+"""Times the ops beside their peers on a GPU, after checking every result."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import logging
+import os
+import pathlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from benchmarks import deform_conv, measure, report
+from benchmarks.contenders import installed
+
+OPS: dict[str, Any] = {"deform_conv": deform_conv}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    cases = [case for op in OPS.values() for case in op.CASES]
+    parser.add_argument("--op", nargs="+", choices=OPS, default=list(OPS))
+    parser.add_argument("--case", nargs="+", choices=cases, metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--dtype", nargs="+", choices=measure.TOLERANCES, default=["bfloat16"])
+    parser.add_argument("--no-peers", action="store_true", help="time jaxdeform alone")
+    parser.add_argument("--kernels", action="store_true", help="print each of our kernels' time")
+    parser.add_argument("--json", type=pathlib.Path, help="save every figure here")
+    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
+    arguments = parser.parse_args()
+    if arguments.write and (arguments.case or arguments.no_peers):
+        parser.error("--write replaces whole tables, so it needs every case and the peers")
+    if jax.default_backend() != "gpu":
+        parser.error(f"the benchmark needs an NVIDIA GPU, but JAX runs on {jax.default_backend()}")
+    return arguments
+
+
+def setting() -> str:
+    packages = filter(installed, ("jax", "torch", "torchvision"))
+    versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
+    return ", ".join([jax.devices()[0].device_kind, *versions])
+
+
+def run(op: str, dtype: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    names = [name for name in OPS[op].CASES if name in (arguments.case or OPS[op].CASES)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        problems = pool.map(lambda name: OPS[op].CASES[name].problem(dtype), names)
+        ready = [
+            measure.prepare(name, problem, dtype, not arguments.no_peers, pool)
+            for name, problem in zip(names, problems, strict=True)
+        ]
+    results = {}
+    for name, measure_case in zip(names, ready, strict=True):
+        results[name] = measure_case()
+        if arguments.kernels:
+            print(f"{name}: {report.kernels(results[name]['jaxdeform'])}", flush=True)
+    return results
+
+
+def main() -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too
+    measure.log.setLevel(logging.INFO)
+    measure.log.addHandler(logging.StreamHandler())
+    arguments, figures = parse(), {}
+    for op in arguments.op:
+        for dtype in arguments.dtype:
+            if not (results := run(op, dtype, arguments)):
+                continue
+            key, text = f"{op} {dtype}", f"{report.table(results)}\n\n{setting()}."
+            print(f"\n{key}, microseconds, forward / forward + backward\n\n{text}", flush=True)
+            figures[key] = results
+            if arguments.write:
+                report.write(key, text)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(figures, default=dataclasses.asdict))
+
+
+if __name__ == "__main__":
+    main()

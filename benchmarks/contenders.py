@@ -1,0 +1,141 @@
+"""Implementations in JAX and in torch, behind one way to run, check and time them."""
+
+import dataclasses
+import importlib.util
+import statistics
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Arrays = Mapping[str, Array]
+# A peer is to be beaten. A limit computes something cheaper, so its result is not checked.
+Role = Literal["ours", "peer", "limit", "other"]
+
+# Threads compile side by side, but take turns in Python's part of it.
+_tracing = threading.Lock()
+
+
+@dataclasses.dataclass
+class Pass:
+    """A forward, or a forward and backward, pass that is ready to run."""
+
+    run: Callable[[], Any]  # launches the work, and waits for it
+    results: Callable[[], dict[str, Array]]  # the output "y" and each gradient, channels last
+    scratch_bytes: Callable[[], int]
+
+    def kernel_times(self, repeats: int = 9) -> list[tuple[str, float]]:
+        """Each kernel's name and microseconds, in the call whose total is the median."""
+        # The CUPTI hook behind Mosaic's profiler sees every kernel in the process, torch's too.
+        from jax._src.lib import mosaic_gpu
+
+        cupti = mosaic_gpu._mosaic_gpu_ext
+        self.run()
+        calls = []
+        for _ in range(repeats):
+            cupti._cupti_init()
+            self.run()
+            calls.append([(name, 1000 * ms) for name, ms in cupti._cupti_get_timings(False)])
+        totals = [sum(time for _, time in call) for call in calls]
+        return calls[totals.index(statistics.median_low(totals))]
+
+
+@dataclasses.dataclass
+class Jax:
+    role: Role
+    function: Callable[..., Array]
+    compiler_options: dict[str, Any] | None = None
+    tolerance: float | None = None  # in place of the dtype's
+
+    def prepare(self, arrays: Arrays, cotangent: Array | None) -> Pass:
+        def passes(arrays: Arrays, cotangent: Array | None) -> dict[str, Array]:
+            if cotangent is None:
+                return {"y": self.function(**arrays)}
+            y, pullback = jax.vjp(lambda arrays: self.function(**arrays), arrays)
+            return {"y": y, **pullback(cotangent)[0]}
+
+        with _tracing:
+            lowered = jax.jit(passes).lower(arrays, cotangent)
+        compiled = lowered.compile(self.compiler_options)
+
+        def run() -> dict[str, Array]:
+            return jax.block_until_ready(compiled(arrays, cotangent))
+
+        memory: Any = compiled.memory_analysis()
+        return Pass(run, run, lambda: memory.temp_size_in_bytes)
+
+
+@dataclasses.dataclass
+class Torch:
+    """`function` takes and returns tensors whose axes are permuted as `layouts` says, by name."""
+
+    role: Role
+    function: Callable[..., Any]
+    layouts: Mapping[str, tuple[int, ...]]
+    contiguous: bool = True  # False keeps the memory channels last
+    half: str | None = None  # the 16-bit dtype to use, whichever was asked for
+    tolerance: float | None = None
+
+    def prepare(self, arrays: Arrays, cotangent: Array | None) -> Pass:
+        import torch
+
+        # JAX's default precision for float32 products is TF32.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        torch.backends.cudnn.benchmark = True
+
+        def to_torch(name: str, array: Array) -> Any:
+            tensor = torch.from_dlpack(array).permute(self._layout(name, array.ndim))
+            if self.half and tensor.element_size() == 2:
+                tensor = tensor.to(getattr(torch, self.half))
+            return tensor.contiguous() if self.contiguous else tensor
+
+        def to_jax(name: str, tensor: Any) -> Array:
+            back = np.argsort(self._layout(name, tensor.ndim)).tolist()
+            tensor = tensor.detach().permute(back).contiguous()
+            torch.cuda.synchronize()
+            return jnp.from_dlpack(tensor)
+
+        inputs = {
+            n: to_torch(n, a).requires_grad_(cotangent is not None) for n, a in arrays.items()
+        }
+        incoming = None if cotangent is None else to_torch("y", cotangent)
+
+        def run() -> dict[str, Any]:
+            results = {"y": self.function(**inputs)}
+            if incoming is not None:
+                gradients = torch.autograd.grad(results["y"], list(inputs.values()), incoming)
+                results.update(zip(inputs, gradients, strict=True))
+            torch.cuda.synchronize()
+            return results
+
+        def scratch_bytes() -> int:
+            torch.cuda.reset_peak_memory_stats()
+            _held = run()
+            return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+        return Pass(run, lambda: {n: to_jax(n, t) for n, t in run().items()}, scratch_bytes)
+
+    def _layout(self, name: str, ndim: int) -> tuple[int, ...]:
+        return self.layouts.get(name, tuple(range(ndim)))
+
+
+@dataclasses.dataclass
+class Problem:
+    """A case's inputs, and all who take it on. `op` takes them by name, and `implementation`."""
+
+    arrays: Arrays
+    op: Callable[..., Array]
+    others: dict[str, Jax | Torch]
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> Array:
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+    return jax.device_put(values.astype(jnp.dtype(dtype)))

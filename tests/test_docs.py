@@ -1,0 +1,45 @@
+"""The examples in the docs, the docstrings and the demo run as written."""
+
+import doctest
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxdeform as jd
+import jaxdeform.linen
+from tests.harness import ON_GPU
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+]
+PUBLIC = [getattr(module, name) for module in (jd, jd.linen) for name in module.__all__]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())), {})
+
+
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+def test_docstring(public):
+    names = {"jax": jax, "jnp": jnp, "jd": jd}
+    test = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
+    result = doctest.DocTestRunner().run(test)
+    assert result.attempted and not result.failed
+
+
+def test_the_demo_learns_and_draws(tmp_path):
+    for package in ("matplotlib", "optax", "sklearn"):
+        pytest.importorskip(package)
+    picture = tmp_path / "points.png"
+    command = [sys.executable, "-m", "examples.digits", "--steps", "60", "--picture", picture]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert f"deformable: {'Pallas kernels' if ON_GPU else 'XLA'} on" in output
+    assert float(re.search(r"deformable: ([\d.]+)%", output)[1]) > 25
+    assert picture.read_bytes().startswith(b"\x89PNG")
