@@ -12,15 +12,22 @@ from typing import Any
 
 import jax
 
-from benchmarks import deform_conv, measure, report
+from benchmarks import deform_conv, depthwise_conv, measure, memory_bound, report
 from benchmarks.contenders import installed
 
-OPS: dict[str, Any] = {"deform_conv": deform_conv}
+OPS: dict[str, dict[str, Any]] = {
+    "deform_conv": deform_conv.CASES,
+    "depthwise_conv": depthwise_conv.CASES,
+    "normalize": memory_bound.NORMALIZE,
+    "upsample_nearest": memory_bound.UPSAMPLE,
+    "block_expand": memory_bound.BLOCKS,
+    "between": memory_bound.BETWEEN,
+}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    cases = [case for op in OPS.values() for case in op.CASES]
+    cases = list(dict.fromkeys(case for op in OPS.values() for case in op))
     parser.add_argument("--op", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--case", nargs="+", choices=cases, metavar="CASE", help=", ".join(cases))
     parser.add_argument("--dtype", nargs="+", choices=measure.TOLERANCES, default=["bfloat16"])
@@ -43,9 +50,9 @@ def setting() -> str:
 
 
 def run(op: str, dtype: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    names = [name for name in OPS[op].CASES if name in (arguments.case or OPS[op].CASES)]
+    names = [name for name in OPS[op] if name in (arguments.case or OPS[op])]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        problems = pool.map(lambda name: OPS[op].CASES[name].problem(dtype), names)
+        problems = pool.map(lambda name: OPS[op][name].problem(dtype), names)
         ready = [
             measure.prepare(name, problem, dtype, not arguments.no_peers, pool)
             for name, problem in zip(names, problems, strict=True)

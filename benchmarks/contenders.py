@@ -130,6 +130,9 @@ class Problem:
     arrays: Arrays
     op: Callable[..., Array]
     others: dict[str, Jax | Torch]
+    # For an op that is bound by memory: how many times the backward pass needs each input moved.
+    # It writes a gradient for it, and may have to read it too.
+    backward_moves: int | None = None
 
 
 def installed(package: str) -> bool:

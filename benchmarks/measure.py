@@ -18,6 +18,7 @@ log = logging.getLogger("benchmarks")
 
 # Against the XLA definition in exact float32. float32 contenders multiply in TF32.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3}
+BYTES_A_MICROSECOND = 3.0e6  # what a large copy reads and writes on an H100
 
 
 @dataclasses.dataclass
@@ -63,10 +64,17 @@ def prepare(
 
     def measure() -> dict[str, Result]:
         want = expected.result().results()
-        return {
+        results = {
             name: _measure(name, contender, [p.result() for p in compiling[name]], want, dtype)
             for name, contender in contenders.items()
         }
+        if problem.backward_moves:
+            inputs = sum(array.nbytes for array in problem.arrays.values())
+            forward = inputs + cotangent.nbytes
+            both = forward + cotangent.nbytes + problem.backward_moves * inputs
+            times = [size / BYTES_A_MICROSECOND for size in (forward, both)]
+            results["copy floor"] = Result("limit", times, [0, 0], None, [])
+        return results
 
     return measure
 

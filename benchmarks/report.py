@@ -13,6 +13,7 @@ PAGE = pathlib.Path(__file__).parent.parent / "docs" / "benchmarks.md"
 def table(cases: Mapping[str, Mapping[str, Result]]) -> str:
     """A row for each case. Every cell is forward / forward + backward."""
     names = list(dict.fromkeys(name for results in cases.values() for name in results))
+    names.sort(key=lambda name: name == "copy floor")
     rows = [["case", *names, "speed-up", "scratch MB", "best peer's"], ["---"] * (len(names) + 4)]
     ratios = []
     for case, results in cases.items():

@@ -1,5 +1,18 @@
 """Deformable convolution and its relatives for JAX, on Pallas GPU kernels."""
 
+from jaxdeform._ops.block_expand import block_expand, block_sequence, block_shrink
 from jaxdeform._ops.deform_conv import deform_conv, deform_im2col
+from jaxdeform._ops.depthwise_conv import depthwise_conv
+from jaxdeform._ops.normalize import normalize
+from jaxdeform._ops.upsample_nearest import upsample_nearest
 
-__all__ = ["deform_conv", "deform_im2col"]
+__all__ = [
+    "block_expand",
+    "block_sequence",
+    "block_shrink",
+    "deform_conv",
+    "deform_im2col",
+    "depthwise_conv",
+    "normalize",
+    "upsample_nearest",
+]

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdeform._indexing import Shape
-from jaxdeform._window import Window
+from jaxdeform._window import Window, is_int
 
 
 def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
@@ -20,9 +20,24 @@ def implementation(value: Any) -> None:
     one_of("implementation", value, (None, "pallas", "xla"))
 
 
+def positive(name: str, value: Any) -> None:
+    if not is_int(value) or value < 1:
+        raise ValueError(f"{name} must be a positive int, but it is {value!r}.")
+
+
+def axes(axis: int | Sequence[int], x: Array) -> tuple[int, ...]:
+    """Distinct axes of `x`, counted from the front and in order."""
+    given = axis if isinstance(axis, Sequence) else [axis]
+    found = {int(a) % x.ndim for a in given if is_int(a) and -x.ndim <= a < x.ndim}
+    if not found or len(found) != len(given):
+        raise ValueError(f"axis must name distinct axes of x {x.shape}, but it is {axis!r}.")
+    return tuple(sorted(found))
+
+
 def divides(name: str, count: int, whole: int, what: str) -> None:
-    if count < 1 or whole % count:
-        raise ValueError(f"{name} must be positive and divide {what} ({whole}), but it is {count}.")
+    positive(name, count)
+    if whole % count:
+        raise ValueError(f"{name} must divide {what} ({whole}), but it is {count}.")
 
 
 def floating(name: str, array: ArrayLike) -> Array:

@@ -1,7 +1,9 @@
 """Index arithmetic that works alike in XLA and inside a kernel."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -41,6 +43,17 @@ def ravel(coordinates: Sequence[Index], shape: Sequence[Index]) -> Any:
 def starts(lengths: Sequence[Index]) -> list[Any]:
     """Where each of these spans starts when they are laid end to end, and where the last ends."""
     return list(itertools.accumulate(lengths, initial=0))
+
+
+def within(index: Array, size: Index) -> Array:
+    """`0 <= index < size`, in one comparison."""
+    return index.astype(jnp.uint32) < jnp.asarray(size, jnp.uint32)
+
+
+def every(conditions: Iterable[Any]) -> Any:
+    """The conjunction of arrays, among which a plain True costs nothing."""
+    arrays = [condition for condition in conditions if condition is not True]
+    return functools.reduce(operator.and_, arrays) if arrays else True
 
 
 def pick(index: Array, bounds: Sequence[Index], values: Sequence[Any]) -> Any:

@@ -28,10 +28,11 @@ from jaxdeform._pieces import in_pieces
 _MOST_ELEMENTS = 2**29
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def call(
     op: Op, implementation: Implementation, batch_axes: int, *operands: Array | None
 ) -> list[Array]:
-    """Applies an op, inside a `jax.jit`. Optional operands come last, and may be None."""
+    """Applies an op. Optional operands come last, and may be None."""
     arrays = [operand for operand in operands if operand is not None]
     if implementation == "xla":
         return op.batched_xla(batch_axes, *arrays)

@@ -2,7 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jaxdeform._op import widen
 
 
 def offset_and_mask(
@@ -13,8 +15,7 @@ def offset_and_mask(
     base_offset: Array | None,
 ) -> tuple[Array, Array | None]:
     """Splits a predictor's channels into offsets and, if any are left, a mask."""
-    predicted = predicted.astype(jnp.promote_types(predicted.dtype, jnp.float32))
-    offset, logits = jnp.split(predicted, [offset_channels], axis=-1)
+    offset, logits = jnp.split(widen(predicted), [offset_channels], axis=-1)
     if max_offset is not None:
         offset = max_offset * jnp.tanh(offset)
     if base_offset is not None:
@@ -26,3 +27,9 @@ def offset_and_mask(
             )
         offset = offset + jnp.broadcast_to(base_offset, offset.shape)
     return offset, mask_scale * jax.nn.sigmoid(logits) if logits.shape[-1] else None
+
+
+def rescale(y: Array, scale: Array | None) -> Array:
+    if scale is None:
+        return y
+    return (widen(y) * lax.broadcast_to_rank(widen(scale), y.ndim)).astype(y.dtype)

@@ -45,9 +45,14 @@ class Op(abc.ABC):
         return list(jax.checkpoint(function)(*operands))
 
 
+def widen(array: Array) -> Array:
+    """A float array in float32 at least, so that it, and its gradient, are summed in that."""
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
 def add_bias(y: Array, bias: Array | None) -> Array:
-    """Adds in float32 at least, so that the bias's gradient is summed in it too."""
     if bias is None:
         return y
-    wide = jnp.promote_types(y.dtype, jnp.float32)
-    return (y.astype(wide) + lax.broadcast_to_rank(bias.astype(wide), y.ndim)).astype(y.dtype)
+    return (widen(y) + lax.broadcast_to_rank(widen(bias), y.ndim)).astype(y.dtype)

@@ -6,7 +6,6 @@ a `Sampler`, which says where its samples fall.
 
 import abc
 import dataclasses
-import functools
 import itertools
 import math
 import operator
@@ -16,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Index, Shape, ravel, unravel
+from jaxdeform._indexing import Index, Shape, every, ravel, unravel
 from jaxdeform._window import Window
 
 Border = Literal["zeros", "mmcv", "caffe"]
@@ -72,11 +71,13 @@ class Stencil:
         """
         inside = [(axis.low >= -1) & (axis.low < axis.size) for axis in self.axes]
         cell = ravel([axis.low + 1 for axis in self.axes], [axis.size + 1 for axis in self.axes])
-        return cell, _all([self.live, *inside])
+        return cell, every([self.live, *inside])
 
     def _inside(self, corner: Shape) -> Array:
         steps = zip(self.axes, corner, strict=True)
-        return _all([self.live, *((a.low >= -step) & (a.low < a.size - step) for a, step in steps)])
+        return every(
+            [self.live, *((a.low >= -step) & (a.low < a.size - step) for a, step in steps)]
+        )
 
     def _products(self, scale: Any, factors: Sequence[Any]) -> list[Array]:
         return [math.prod(map(operator.getitem, factors, c), start=scale) for c in self.corners]
@@ -109,9 +110,9 @@ class Sampler(abc.ABC):
         """`place`, with the border rule applied."""
         axes, live = self.place(query, point, coordinates), True
         if self.border == "mmcv":
-            live = _all([(axis.low != -1) | (axis.fraction != 0) for axis in axes])
+            live = every([(axis.low != -1) | (axis.fraction != 0) for axis in axes])
         elif self.border == "caffe":
-            live = _all([axis.low >= 0 for axis in axes])
+            live = every([axis.low >= 0 for axis in axes])
             axes = [_hold_last_pixel(axis) for axis in axes]
         return Stencil(axes, self.corners, live)
 
@@ -186,7 +187,3 @@ class WindowSampler(Sampler):
 def _hold_last_pixel(axis: Axis) -> Axis:
     slope = (axis.low != axis.size - 1).astype(axis.fraction.dtype)
     return axis._replace(fraction=axis.fraction * slope, slope=axis.slope * slope)
-
-
-def _all(conditions: Sequence[Any]) -> Any:
-    return functools.reduce(operator.and_, [c for c in conditions if c is not True])

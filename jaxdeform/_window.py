@@ -6,9 +6,10 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxdeform._indexing import Shape
+from jaxdeform._indexing import Shape, cdiv, split_index
 
 Steps = int | Sequence[int] | None
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -26,13 +27,26 @@ class Window:
 
     @classmethod
     def of(
-        cls, image: Shape, size: Shape, strides: Steps, padding: Padding, dilation: Steps
+        cls,
+        image: Shape,
+        size: Shape,
+        strides: Steps,
+        padding: Padding,
+        dilation: Steps,
+        ceil_mode: bool = False,
     ) -> "Window":
-        """Checks and expands options that are written as for `flax.linen.Conv`."""
+        """Checks and expands options that are written as for `flax.linen.Conv`.
+
+        `ceil_mode` pads each axis's end until there is a window, and the last reaches the edge.
+        """
         strides = per_axis("strides", strides, len(size))
         dilation = per_axis("kernel_dilation", dilation, len(size))
         extent = _extent(size, dilation)
-        window = cls(image, size, strides, dilation, _pairs(padding, image, extent, strides))
+        pairs = list(_pairs(padding, image, extent, strides))
+        for axis, (low, high) in enumerate(pairs if ceil_mode else ()):
+            spare = low + image[axis] + high - extent[axis]
+            pairs[axis] = low, high + (-spare if spare < 0 else -spare % strides[axis])
+        window = cls(image, size, strides, dilation, tuple(pairs))
         if min(window.output) < 1:
             raise ValueError(
                 f"The window spans {extent} pixels, more than the image {image} with padding "
@@ -62,6 +76,32 @@ class Window:
         """The pixel under a tap, along one axis."""
         return output * self.strides[axis] + tap * self.dilation[axis] - self.padding[axis][0]
 
+    def covers(self, axis: int) -> int:
+        """The most taps that one pixel comes under, along one axis."""
+        return cdiv(self.size[axis], self._tap_period(axis))
+
+    def cover(self, axis: int, pixel: Array, number: Any) -> tuple[Array, Array]:
+        """The inverse of `position`: the `number`-th (output, tap) that reads a pixel.
+
+        Outputs rise and taps fall with `number`, by the same steps for all pixels. Either may be
+        out of range.
+        """
+        stride, dilation = self.strides[axis], self.dilation[axis]
+        period, common = self._tap_period(axis), math.gcd(stride, dilation)
+        # Whole strides keep what is divided from being negative.
+        extra = cdiv(self.extent[axis] + abs(self.padding[axis][0]), stride) + dilation
+        padded = pixel + (self.padding[axis][0] + extra * stride)
+        steps, missed = split_index(padded, common)
+        inverse = pow(dilation // common, -1, period)
+        tap = split_index(split_index(steps, period)[1] * inverse, period)[1]
+        output = split_index(padded - tap * dilation, stride)[0] - extra
+        later = self.covers(axis) - 1 - number
+        tap = jnp.where(missed == 0, tap + later * period, -1)
+        return output - later * (dilation // common), tap
+
+    def _tap_period(self, axis: int) -> int:
+        return self.strides[axis] // math.gcd(self.strides[axis], self.dilation[axis])
+
 
 def window_size(name: str, size: Sequence[int]) -> Shape:
     """Checks an argument whose length sets the number of spatial axes."""
@@ -78,7 +118,7 @@ def window_size(name: str, size: Sequence[int]) -> Shape:
 def per_axis(name: str, value: Steps, rank: int) -> Shape:
     """A positive int for each axis, from one for all or a sequence. None means 1."""
     values = value if isinstance(value, Sequence) else [1 if value is None else value] * rank
-    if len(values) != rank or not all(_is_int(v) and v > 0 for v in values):
+    if len(values) != rank or not all(is_int(v) and v > 0 for v in values):
         raise ValueError(
             f"{name} must be a positive int for each of {rank} spatial axes, but got {value!r}."
         )
@@ -100,7 +140,7 @@ def _pairs(
         elif padding.upper() == "CAUSAL" and rank == 1:
             pads = [(extent[0] - 1, 0)]
     pairs = [pad if isinstance(pad, Sequence) else (pad, pad) for pad in pads]
-    if len(pairs) != rank or not all(len(p) == 2 and all(map(_is_int, p)) for p in pairs):
+    if len(pairs) != rank or not all(len(p) == 2 and all(map(is_int, p)) for p in pairs):
         raise ValueError(
             'padding must be "SAME", "VALID", "CAUSAL" (1-D only), an int, or an int or a '
             f"(low, high) pair for each of {rank} spatial axes, but got {padding!r}."
@@ -108,5 +148,5 @@ def _pairs(
     return tuple((int(low), int(high)) for low, high in pairs)
 
 
-def _is_int(value: object) -> bool:
+def is_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)

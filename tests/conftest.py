@@ -28,6 +28,7 @@ hypothesis.settings.register_profile(
     deadline=None,
     database=None,
     max_examples=8,
+    phases=[hypothesis.Phase.generate],  # shrinking would compile hundreds of programs
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

@@ -40,15 +40,18 @@ class Conv:
 
     @property
     def options(self):
-        geometry = {"strides": self.strides, "padding": self.padding}
-        return {**geometry, "kernel_dilation": self.dilation, "border": self.border}
+        return {"strides": self.strides, "padding": self.padding, "kernel_dilation": self.dilation}
 
     def function(self, implementation):
-        return functools.partial(jd.deform_conv, **self.options, implementation=implementation)
+        options = {**self.options, "border": self.border, "implementation": implementation}
+        return functools.partial(jd.deform_conv, **options)
+
+    @property
+    def geometry(self):
+        return {"strides": self.strides, "padding": self.padding, "dilation": self.dilation}
 
     def oracle(self, function=reference.conv, **more):
-        geometry = {"strides": self.strides, "padding": self.padding, "dilation": self.dilation}
-        return functools.partial(function, **geometry, border=self.border, **more)
+        return functools.partial(function, **self.geometry, border=self.border, **more)
 
     def arrays(self):
         places, samples = (self.x[0], *self.out), self.offset_groups * math.prod(self.size)

@@ -1,5 +1,6 @@
 """The test body that every op and implementation shares."""
 
+import functools
 import re
 
 import jax
@@ -12,6 +13,10 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 f32, bf16, f16 = "float32", "bfloat16", "float16"
 LIMITS = {"float64": 1e-12, f32: 1e-5, f16: 1e-3, bf16: 1e-2}
+
+
+def cases(table):
+    return pytest.mark.parametrize("case", table.values(), ids=table)
 
 
 def normal(seed, shape, dtype=f32, scale=1.0):
@@ -52,10 +57,21 @@ def cotangent_for(function, arrays):
 def check(function, oracle, arrays, limit=None):
     """Holds the output and every gradient to `oracle(arrays, cotangent)`, which gets float64."""
     cotangent = cotangent_for(function, arrays)
-    out, gradients = with_gradients(function)(arrays, cotangent)
+    both = functools.partial(with_gradients(function), arrays, cotangent)
+    out, gradients = both()
     assert all(gradients[name].dtype == array.dtype for name, array in arrays.items())
     limit = limit or max(LIMITS[array.dtype.name] for array in arrays.values())
     assert_close((out, gradients), oracle(wide(arrays), wide(cotangent)), limit)
+    return both
+
+
+def check_large(function, arrays, limit=None):
+    """For a GPU: the kernels match XLA in float64, and give the same bits on every run."""
+    kernels = functools.partial(function, implementation="pallas")
+    both = check(kernels, xla_oracle(function), arrays, limit)
+    first = both()
+    for _ in range(3):
+        jax.tree.map(np.testing.assert_array_equal, both(), first)
 
 
 def xla_oracle(function):
@@ -75,8 +91,9 @@ def torch_oracle(function):
     def oracle(arrays, cotangent):
         tensors = {name: torch.tensor(a, requires_grad=True) for name, a in arrays.items()}
         out = function(**tensors)
-        out.backward(torch.tensor(cotangent))
-        return out.detach().numpy(), {name: t.grad.numpy() for name, t in tensors.items()}
+        torch.autograd.backward(out, jax.tree.map(torch.tensor, cotangent))
+        gradients = {name: tensor.grad for name, tensor in tensors.items()}
+        return jax.tree.map(lambda t: t.detach().numpy(), (out, gradients))
 
     return oracle
 
@@ -86,3 +103,7 @@ def kernels_in(function, *args):
     text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     return sorted(re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls)
+
+
+def kernels_of_both_passes(function, arrays):
+    return kernels_in(with_gradients(function), arrays, jax.eval_shape(function, **arrays))

@@ -25,16 +25,17 @@ def install(monkeypatch):
 def grid(body, name, types, blocks, warpgroups, scratch):
     if not scratch:
         # Pallas's generic interpreter is enough without shared memory, and is many times faster.
-        return pl.pallas_call(
-            lambda *refs: body(pl.program_id(0), *refs), tuple(types), grid=blocks, interpret=True
-        )
+        def numbered(*refs):
+            body(pl.program_id(0), pl.program_id(1), *refs)
+
+        return pl.pallas_call(numbered, tuple(types), grid=(blocks, warpgroups), interpret=True)
 
     # `put` rewrites a whole array, so warpgroups, which run at once, each get outputs of their own.
-    def apart(block, *refs):
+    def apart(block, warpgroup, *refs):
         end = len(refs) - len(scratch)
         start = end - len(types)
-        own = [ref.at[lax.axis_index("warpgroup")] for ref in refs[start:end]]
-        body(block, *refs[:start], *own, *refs[end:])
+        own = [ref.at[warpgroup] for ref in refs[start:end]]
+        body(block, warpgroup, *refs[:start], *own, *refs[end:])
 
     copies = tuple(t.update(shape=(warpgroups, *t.shape)) for t in types)
     kernel = real_grid(apart, name, copies, blocks, warpgroups, scratch, InterpretGPUParams())
@@ -52,25 +53,33 @@ def poison(dtype):
 
 
 def iota():
-    return lax.iota(jnp.int32, lanes.BLOCK)
+    return lax.iota(jnp.int32, lanes.WARPGROUP)
 
 
 def zeros(width=None, dtype=jnp.float32):
-    return jnp.zeros((lanes.BLOCK, width) if width else lanes.BLOCK, dtype)
+    return jnp.zeros((lanes.WARPGROUP, width) if width else lanes.WARPGROUP, dtype)
 
 
-def take(ref, at, width=None):
+def _places(at, shift, where, rows):
+    """Where each lane goes, and whether it goes astray."""
+    active = at >= 0 if where is None else where
+    return at + shift, active, active & ((at + shift < 0) | (at + shift >= len(rows)))
+
+
+def take(ref, at, width=None, *, shift=0, where=None):
     rows = ref[...].reshape(-1, width or 1)
-    values = rows.at[jnp.maximum(at, 0)].get(mode="fill", fill_value=poison(ref.dtype))
-    values = jnp.where(at[:, None] >= 0, values, 0)
+    at, active, astray = (a[:, None] for a in _places(at, shift, where, rows))
+    values = jnp.take(rows, at[:, 0], axis=0, mode="clip")
+    values = jnp.where(astray, poison(ref.dtype), jnp.where(active, values, 0))
     return values if width else values[:, 0]
 
 
-def put(ref, at, values):
-    values = values.reshape(lanes.BLOCK, -1).astype(ref.dtype)
+def put(ref, at, values, *, shift=0, where=None):
+    values = values.reshape(lanes.WARPGROUP, -1).astype(ref.dtype)
     rows = ref[...].reshape(-1, values.shape[1])
-    rows = rows.at[at].set(values, mode="drop", wrap_negative_indices=False)
-    ref[...] = jnp.where(at.max() >= len(rows), poison(ref.dtype), rows).reshape(ref.shape)
+    at, active, astray = _places(at, shift, where, rows)
+    rows = rows.at[jnp.where(active, at, len(rows))].set(values, mode="drop")
+    ref[...] = jnp.where(astray.any(), poison(ref.dtype), rows).reshape(ref.shape)
 
 
 def widen(values):
@@ -104,7 +113,7 @@ def store_tile(ref, quarters):
 
 
 def load_tile(ref):
-    return list(ref[...].reshape(4, lanes.BLOCK, 8))
+    return list(ref[...].reshape(4, lanes.WARPGROUP, 8))
 
 
 MEANINGS = (

@@ -69,3 +69,58 @@ def conv(arrays, cotangent, **geometry):
     if "bias" in arrays:
         gradients["bias"] = cotangent.sum(tuple(places))
     return np.tensordot(columns, dense, 2) + arrays.get("bias", 0), gradients
+
+
+def taps(image, out, size, strides, padding, dilation):
+    """(output, tap, pixel) for every tap that lands in the image."""
+    lows = [low for low, _ in padding]
+    for place, tap in itertools.product(np.ndindex(out), np.ndindex(size)):
+        pixel = np.multiply(place, strides) - lows + np.multiply(tap, dilation)
+        if np.all((pixel >= 0) & (pixel < image)):
+            yield place, tap, tuple(pixel)
+
+
+def depthwise(arrays, cotangent, **geometry):
+    x, kernel = arrays["x"], arrays["kernel"]
+    multiplier = kernel.shape[-1] // x.shape[-1]
+    out, dx, dkernel = np.zeros_like(cotangent), np.zeros_like(x), np.zeros_like(kernel)
+    for place, tap, pixel in taps(x.shape[1:-1], out.shape[1:-1], kernel.shape[:-2], **geometry):
+        values, incoming = x[:, *pixel].repeat(multiplier, -1), cotangent[:, *place]
+        out[:, *place] += values * kernel[tap]
+        dx[:, *pixel] += (incoming * kernel[tap]).reshape(len(x), -1, multiplier).sum(-1)
+        dkernel[tap] += (values * incoming).sum(0)
+    gradients = {"x": dx, "kernel": dkernel, "bias": cotangent.reshape(-1, out.shape[-1]).sum(0)}
+    return out + arrays.get("bias", 0), {name: gradients[name] for name in arrays}
+
+
+def expand(arrays, cotangent, *, size, order, **geometry):
+    x, out, dx = arrays["x"], np.zeros_like(cotangent), np.zeros_like(arrays["x"])
+    channels, count = np.arange(x.shape[-1]), math.prod(size)
+    for place, tap, pixel in taps(x.shape[1:-1], out.shape[1:-1], size, **geometry):
+        k = np.ravel_multi_index(tap, size)
+        columns = channels * count + k if order == "channel" else k * len(channels) + channels
+        out[:, *place][:, columns] = x[:, *pixel]
+        dx[:, *pixel] += cotangent[:, *place][:, columns]
+    return out, {"x": dx}
+
+
+def upsample(arrays, cotangent):
+    x, out, dx = arrays["x"], np.zeros_like(cotangent), np.zeros_like(arrays["x"])
+    for place in np.ndindex(out.shape[1:-1]):
+        pixel = np.multiply(place, x.shape[1:-1]) // out.shape[1:-1]
+        out[:, *place] = x[:, *pixel]
+        dx[:, *pixel] += cotangent[:, *place]
+    return out, {"x": dx}
+
+
+def normalize(arrays, cotangent, *, ord=2, axis=-1, fix_gradient=False, bp_norm=True):
+    """With the norm as a second output."""
+    x, (dy, dnorm) = arrays["x"], cotangent
+    if ord == 2:
+        norm = np.sqrt(np.sum(x**2, axis, keepdims=True) + 1e-12)
+    else:
+        norm = np.sum(np.abs(x), axis, keepdims=True) + 1e-6
+    y = x / norm
+    direction = y if ord == 2 else np.sign(x)
+    dx = (dy - direction * np.sum(y * dy, axis, keepdims=True)) / (1 if fix_gradient else norm)
+    return (y, norm), {"x": dx + bp_norm * dnorm * direction}

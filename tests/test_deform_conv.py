@@ -16,15 +16,15 @@ from tests.harness import (
     LIMITS,
     assert_close,
     bf16,
+    cases,
     check,
-    cotangent_for,
+    check_large,
     f16,
     f32,
     needs_gpu,
     torch_oracle,
     wide,
     with_gradients,
-    xla_oracle,
 )
 
 SMALL = {
@@ -60,10 +60,6 @@ LARGE = {
 }
 
 
-def cases(table):
-    return pytest.mark.parametrize("case", table.values(), ids=table)
-
-
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
     check(case.function(implementation), case.oracle(), case.arrays())
@@ -78,7 +74,11 @@ def test_any_geometry_matches_the_loop(case, implementation):
 def test_im2col_matches_the_loop(case, implementation):
     arrays = {name: a for name, a in case.arrays().items() if name not in ("kernel", "bias")}
     function = functools.partial(
-        jd.deform_im2col, kernel_size=case.size, **case.options, implementation=implementation
+        jd.deform_im2col,
+        kernel_size=case.size,
+        border=case.border,
+        **case.options,
+        implementation=implementation,
     )
     check(function, case.oracle(reference.im2col, size=case.size), arrays)
 
@@ -95,12 +95,7 @@ def test_fused_forward_matches_the_loop(case, kernels, monkeypatch):
 @needs_gpu
 @cases(LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(case):
-    function, arrays = case.function("pallas"), case.arrays()
-    check(function, xla_oracle(case.function(None)), arrays)
-    both, cotangent = with_gradients(function), cotangent_for(function, arrays)
-    first = both(arrays, cotangent)
-    for _ in range(3):
-        jax.tree.map(np.testing.assert_array_equal, both(arrays, cotangent), first)
+    check_large(case.function(None), case.arrays())
 
 
 def test_float64_goes_through_xla():

@@ -64,3 +64,72 @@ def test_deform_im2col(size, message):
     refused(
         jd.deform_im2col, {"x": z(8, 9, 6), "offset": z(8, 9, 18), "kernel_size": size}, message
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kernel": z(3, 3, 6, 6)}, "kernel must be (*window, 1, a multiple of x's 6 channels)"),
+        ({"kernel": z(3, 3, 1, 8)}, "Is it channels-first?"),
+        ({"bias": z(1)}, "bias must have shape (6,)"),
+        ({"x": z(8, 9, 6, dtype=int)}, "x must be a floating-point array"),
+    ],
+)
+def test_depthwise_conv(change, message):
+    refused(jd.depthwise_conv, {"x": z(8, 9, 6), "kernel": z(3, 3, 1, 6)} | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ord": 3}, "ord must be one of 1, 2, not 3"),
+        ({"axis": 2}, "axis must name distinct axes of x (2, 3)"),
+        ({"axis": (1, -1)}, "axis must name distinct axes"),
+        ({"axis": ()}, "axis must name distinct axes"),
+        ({"epsilon": -1}, "epsilon must not be negative"),
+        ({"x": z(2, dtype=int)}, "x must be a floating-point array"),
+    ],
+)
+def test_normalize(change, message):
+    refused(jd.normalize, {"x": z(2, 3)} | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, "Give either factor or size"),
+        ({"factor": 2, "size": (4, 4)}, "Give either factor or size"),
+        ({"factor": 1.5}, "factor must be a positive int"),
+        ({"size": 4}, "Write (4, 4) for 2-D"),
+        ({"factor": (2, 2, 2)}, "x must end in 3 spatial axes"),
+    ],
+)
+def test_upsample_nearest(change, message):
+    refused(jd.upsample_nearest, {"x": z(2, 2, 3)} | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"block": 2}, "Write (2, 2) for 2-D"),
+        ({"block": (5, 5), "ceil_mode": False}, "The window spans (5, 5) pixels"),
+        ({"order": "row"}, "order must be one of 'channel', 'tap'"),
+    ],
+)
+def test_block_expand(change, message):
+    refused(jd.block_expand, {"x": z(4, 4, 3), "block": (2, 2)} | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"size": (5, 4)}, "blocks must end in the (4, 3) windows"),
+        ({"blocks": z(3, 3, 6)}, "a multiple of their 4 taps"),
+        ({"size": (4,)}, "size and block must have the same length"),
+        ({"blocks": z(3, 3, 8, dtype=bool)}, "their dtype is bool"),
+    ],
+)
+def test_block_shrink(change, message):
+    refused(
+        jd.block_shrink, {"blocks": z(3, 3, 8), "size": (4, 4), "block": (2, 2)} | change, message
+    )

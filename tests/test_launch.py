@@ -17,12 +17,11 @@ from tests.harness import (
     assert_close,
     bf16,
     check,
-    cotangent_for,
     f16,
     f32,
     kernels_in,
+    kernels_of_both_passes,
     normal,
-    with_gradients,
 )
 
 TINY = Conv((2, 5, 2), (2,), 3)
@@ -60,8 +59,7 @@ def gradients(function):
     ],
 )
 def test_both_passes_lower_to_mosaic_kernels(case, forward):
-    function, arrays = case.function("pallas"), case.arrays()
-    found = kernels_in(with_gradients(function), arrays, cotangent_for(function, arrays))
+    found = kernels_of_both_passes(case.function("pallas"), case.arrays())
     assert found == sorted([forward, "gather_gradients", *IMAGE_KERNELS])
 
 

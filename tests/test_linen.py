@@ -1,12 +1,15 @@
 """The linen layers."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdeform.linen import DeformConv
+import jaxdeform as jd
+from jaxdeform.linen import BlockExpand, DeformConv, DepthwiseConv, Normalize, UpsampleNearest
 from tests.geometry import Conv
 from tests.harness import assert_close, bf16, normal, wide
 
@@ -91,7 +94,7 @@ def test_deform_conv_computes_in_dtype_and_stores_in_param_dtype():
     ("fields", "arguments", "message"),
     [
         ({"kernel_size": 3}, {}, r"Write \(3, 3\)"),
-        ({"offset_groups": 4}, {}, r"offset_groups must be positive and divide x's channels \(6\)"),
+        ({"offset_groups": 4}, {}, r"offset_groups must divide x's channels \(6\)"),
         ({"feature_group_count": 3}, {}, r"feature_group_count .* divide features \(4\)"),
         ({}, {"guide": np.ones((4, 5, 6))}, "guide may differ from x only in channels"),
         ({}, {"base_offset": np.ones((5, 5, 2))}, r"base_offset must broadcast to .* \(5, 5, 18\)"),
@@ -101,3 +104,48 @@ def test_deform_conv_errors(fields, arguments, message):
     layer = DeformConv(**{"features": 4, "kernel_size": (3, 3), **fields})
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(layer.init, KEY, jnp.ones((5, 5, 6)), **arguments)
+
+
+def test_depthwise_conv_interchanges_with_a_grouped_conv():
+    options = {"kernel_size": (3, 5), "strides": (2, 1), "kernel_dilation": (1, 2)}
+    layer, x = DepthwiseConv(channel_multiplier=2, **options), normal(0, (2, 7, 8, 3))
+    assert shapes(layer, x) == {"kernel": (3, 5, 1, 6), "bias": (6,)}
+    variables = randomised(layer, x)
+    want = nn.Conv(6, feature_group_count=3, **options).apply(variables, x)
+    assert_close(layer.apply(variables, x), want, 1e-5)
+
+
+@pytest.mark.parametrize(("shared", "shape"), [(False, (2,)), (True, (1,))])
+def test_normalize_learns_a_scale(shared, shape):
+    layer = Normalize(use_scale=True, channel_shared=shared, return_norm=True)
+    x, scale = jnp.array([[3.0, 4.0]]), jnp.array([10.0, 20.0])[: shape[0]]
+    assert shapes(layer, x) == {"scale": shape}
+
+    def total(scale):
+        y, norm = layer.apply({"params": {"scale": scale}}, x)
+        return y.sum(), norm
+
+    (value, norm), gradient = jax.value_and_grad(total, has_aux=True)(scale)
+    want = (14.0, np.array([1.4])) if shared else (22.0, np.array([0.6, 0.8]))
+    assert_close((value, gradient, norm), (*want, np.array([[5.0]])), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layer", "function", "options"),
+    [
+        (Normalize, jd.normalize, {"ord": 1, "axis": (1, 2), "epsilon": 0.5}),
+        (UpsampleNearest, jd.upsample_nearest, {"factor": (1, 3)}),
+        (UpsampleNearest, jd.upsample_nearest, {"size": (7, 9)}),
+        (BlockExpand, jd.block_expand, {"block": (2, 2), "strides": 2, "ceil_mode": False}),
+        (
+            functools.partial(BlockExpand, sequence=True),
+            jd.block_sequence,
+            {"block": (2, 2), "padding": 1, "kernel_dilation": 2, "order": "tap"},
+        ),
+    ],
+)
+def test_layers_without_parameters_are_their_functions(layer, function, options):
+    x = normal(0, (2, 5, 4, 3))
+    got, variables = layer(**options).init_with_output(KEY, x)
+    assert not variables
+    assert_close(got, function(x, **options), 0)

@@ -62,10 +62,9 @@ def convolve(sampler: WindowSampler, x: Array, points: Points, kernel: Array) ->
         return patches.pixel(tile * _TILE + quarter * (_TILE // 4) + (lanes.iota() >> 3))
 
     def fused_conv(
-        block: Array, x: Ref, points: Points, kernel: Ref, out: Ref, *scratch: Ref
+        block: Array, warpgroup: Array, x: Ref, points: Points, kernel: Ref, out: Ref, *scratch: Ref
     ) -> None:
         tiles, weights, arrived, used = scratch
-        warpgroup = lax.axis_index("warpgroup")
         tile, vector = block * warpgroups + warpgroup, lanes.iota() & 7
         own_pixels = [
             split_index(pixel_of(tile, first + team.member()), queries)

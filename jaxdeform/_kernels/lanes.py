@@ -2,7 +2,7 @@
 
 All inline PTX and every difference between JAX versions is here.
 
-A block has 128 lanes, which are CUDA threads. A `(128,)` array holds a number a lane, and a
+A warpgroup has 128 lanes, which are CUDA threads. A `(128,)` array holds a number a lane, and a
 `(128, width)` array a short vector a lane. Memory is addressed flat, in units of that vector, so
 an access is always aligned. A negative index means "outside": it reads zeros and writes nothing.
 
@@ -30,7 +30,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 Ref = Any
 Index = Array | int
 
-BLOCK = 128
+WARPGROUP = 128
 WARP = 32
 VECTOR_BYTES = 16
 # Stays negative when any valid index is added to it.
@@ -54,18 +54,26 @@ def capability() -> tuple[int, int]:
     return int(major), int(minor)
 
 
-def run(body: Callable[..., None], inputs: Sequence[Any], outputs: Any, *, lanes: int) -> Any:
+def run(
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Any,
+    *,
+    lanes: int,
+    warpgroups: int = 1,
+) -> Any:
     """Calls `body(lane, *inputs, outputs)` on refs, with `lane` counting through all blocks.
 
     The last block may count past `lanes`. `inputs` are pytrees of arrays; `outputs` is a pytree of
-    `ShapeDtypeStruct`s, and comes back as arrays.
+    `ShapeDtypeStruct`s, and comes back as arrays. A block's warpgroups share an L1 cache.
     """
 
     @functools.wraps(body)
-    def numbered(block: Array, *refs: Any) -> None:
-        body(block * BLOCK + iota(), *refs)
+    def numbered(block: Array, warpgroup: Array, *refs: Any) -> None:
+        body((block * warpgroups + warpgroup) * WARPGROUP + iota(), *refs)
 
-    return run_blocks(numbered, inputs, outputs, blocks=-(-lanes // BLOCK))
+    blocks = -(-lanes // (warpgroups * WARPGROUP))
+    return run_blocks(numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups)
 
 
 def run_blocks(
@@ -77,20 +85,21 @@ def run_blocks(
     warpgroups: int = 1,
     scratch: Sequence[Any] = (),
 ) -> Any:
-    """Calls `body(block, *inputs, outputs, *scratch)` in each warpgroup of each block."""
+    """Calls `body(block, warpgroup, *inputs, outputs, *scratch)` in each block's warpgroups."""
     arrays, in_tree = jax.tree.flatten(inputs)
     types, out_tree = jax.tree.flatten(outputs)
-    largest = max(blocks * BLOCK, *(math.prod(a.shape) for a in arrays + types))
+    largest = max(blocks * warpgroups * WARPGROUP, *(math.prod(a.shape) for a in arrays + types))
     if largest >= 2**31:
         raise ValueError(
             f"One example needs an index of {largest:,}, but the kernels count to 2**31. "
             'Split it, or pass implementation="xla".'
         )
 
-    def flat_body(block: Array, *refs: Ref) -> None:
+    def flat_body(block: Array, warpgroup: Array, *refs: Ref) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) : len(arrays) + len(types)]
         shared = refs[len(arrays) + len(types) :]
-        body(block, *jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), *shared)
+        trees = *jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs)
+        body(block, warpgroup, *trees, *shared)
 
     kernel = grid(flat_body, body.__name__, types, blocks, warpgroups, scratch)
     return jax.tree.unflatten(out_tree, kernel(*arrays))
@@ -105,9 +114,9 @@ def grid(
     scratch: Sequence[Any],
     interpret: Any = None,
 ) -> Callable[..., Sequence[Array]]:
-    """for block in range(blocks): body(block, *refs)"""
+    """for block, warpgroup in np.ndindex(blocks, warpgroups): body(block, warpgroup, *refs)"""
     return plgpu.kernel(
-        lambda *refs: body(lax.axis_index("block"), *refs),
+        lambda *refs: body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs),
         out_type=tuple(types),
         scratch_types=scratch,
         grid=(blocks,),
@@ -124,7 +133,7 @@ def iota() -> Array:
     """jnp.arange(128)"""
 
     def thread() -> ir.Value:
-        return _to_register([arith.remui(mgpu.thread_idx(), mgpu.c(BLOCK, _int(32)))])
+        return _to_register([arith.remui(mgpu.thread_idx(), mgpu.c(WARPGROUP, _int(32)))])
 
     return _per_lane(thread, (), jnp.int32)
 
@@ -134,40 +143,44 @@ def zeros(width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
     return plgpu.layout_cast(jnp.zeros(_shape(width), dtype), _layout(_shape(width)))
 
 
-def take(ref: Ref, at: Array, width: int | None = None) -> Array:
-    """ref.reshape(-1, width)[at], or ref.ravel()[at] if there is no width."""
+def take(
+    ref: Ref, at: Array, width: int | None = None, *, shift: int = 0, where: Array | None = None
+) -> Array:
+    """jnp.where(where, ref.reshape(-1, width)[at + shift], 0), or a number a lane if no width.
 
-    def load(ref: ir.Value, at: ir.Value) -> ir.Value:
+    `where` defaults to `at >= 0`. A `shift` is folded into the instruction, and costs nothing.
+    """
+
+    def load(ref: ir.Value, at: ir.Value, where: ir.Value) -> ir.Value:
         register = ir.VectorType.get((width or 1,), ir.MemRefType(ref.type).element_type)
         words = []
-        for access in _Access.all(ref, at, register):
-            slots = [f"${k}" for k in range(access.words)]
-            clear = " ".join(f"mov.b{access.bits} {slot}, 0;" for slot in slots)
+        for access in _Access.all(ref, at, shift, register):
+            n = access.words
+            clear = " ".join(f"mov.b{access.bits} ${k}, 0;" for k in range(n))
             words += _asm(
-                f"{clear} @p ld.global.nc{access.operands(slots, f'[${access.words}]')};",
-                results=[_int(access.bits)] * access.words,
-                operands=[access.address],
-                unless_negative=_elements(at)[0],
+                f"{clear} @${n + 1} ld.global.nc{access.suffix} {access.slots(0)}, [${n}];",
+                results=[_int(access.bits)] * n,
+                operands=[access.address, *_elements(where)],
             )
         return vector.bitcast(register, _to_register(words))
 
-    return _per_lane(load, (_Input(ref), at), ref.dtype, width)
+    where = at >= 0 if where is None else where
+    return _per_lane(load, (_Input(ref), at, where), ref.dtype, width)
 
 
-def put(ref: Ref, at: Array, values: Array) -> None:
-    """ref.reshape(-1, width)[at] = values, or ref.ravel()[at] for a number a lane."""
+def put(ref: Ref, at: Array, values: Array, *, shift: int = 0, where: Array | None = None) -> None:
+    """ref.reshape(-1, width)[at + shift] = values, in the lanes `where`, as for `take`."""
 
-    def store(ref: ir.Value, at: ir.Value, register: ir.Value) -> None:
-        for access in _Access.all(ref, at, register.type):
-            slots = [f"${k + 1}" for k in range(access.words)]
+    def store(ref: ir.Value, at: ir.Value, where: ir.Value, register: ir.Value) -> None:
+        for access in _Access.all(ref, at, shift, register.type):
             _asm(
-                f"@p st.global{access.operands(slots, '[$0]', store=True)};",
-                operands=[access.address, *access.words_of(register)],
-                unless_negative=_elements(at)[0],
+                f"@$1 st.global{access.suffix} [$0], {access.slots(2)};",
+                operands=[access.address, *_elements(where), *access.words_of(register)],
                 side_effects=True,
             )
 
-    _per_lane(store, (_Output(ref), at, values.astype(ref.dtype)))
+    where = at >= 0 if where is None else where
+    _per_lane(store, (_Output(ref), at, where, values.astype(ref.dtype)))
 
 
 def widen(values: Array) -> Array:
@@ -222,7 +235,7 @@ def longest(counts: Array) -> Array:
 
     @plgpu.inline_mgpu(
         arg_types=(_layout(counts.shape),),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR),
+        return_type=plgpu.ShapeDtypeStruct((), counts.dtype, layout=_SCALAR),
     )
     def reduce(_: Any, counts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         (largest,) = _asm(
@@ -253,7 +266,7 @@ def store_tile(ref: Ref, quarters: Sequence[Array]) -> None:
 
 def load_tile(ref: Ref) -> list[Array]:
     """list(ref[...].reshape(4, 128, 8)), of a (64, 64) ref."""
-    layout, shape = _tile_layout(), (BLOCK, 8)
+    layout, shape = _tile_layout(), (WARPGROUP, 8)
 
     @plgpu.inline_mgpu(
         arg_types=(layout,),
@@ -313,27 +326,28 @@ def _per_lane(
 class _Access:
     """One load or store instruction's share of a lane's vector: at most 16 bytes."""
 
-    def __init__(self, start: ir.Value, bits: int, part: int) -> None:
+    def __init__(self, address: ir.Value, bits: int, part: int) -> None:
         self.bits, self.words = min(bits, 32), min(max(bits // 32, 1), 4)
-        self.address = utils.getelementptr(start, [part * VECTOR_BYTES], _int(8))
+        self.suffix = f".v{self.words}.b32" if self.words > 1 else f".b{self.bits}"
+        self.address = _advance(address, mgpu.c(part, _int(32)), VECTOR_BYTES)
         self._first = part * self.words
 
     @classmethod
-    def all(cls, ref: ir.Value, at: ir.Value, register: ir.Type) -> list["_Access"]:
+    def all(cls, ref: ir.Value, at: ir.Value, shift: int, register: ir.Type) -> list["_Access"]:
         bits = utils.bitwidth(register)
-        index = arith.extsi(_int(64), _elements(at)[0])
-        offset = arith.muli(index, mgpu.c(bits // 8, _int(64)))
-        start = utils.getelementptr(utils.memref_ptr(ref), [offset], _int(8))
-        return [cls(start, bits, part) for part in range(max(bits // 128, 1))]
+        address = _advance(utils.memref_ptr(ref), _elements(at)[0], bits // 8)
+        address = _advance(address, mgpu.c(shift, _int(64)), bits // 8)
+        return [cls(address, bits, part) for part in range(max(bits // 128, 1))]
 
-    def operands(self, slots: list[str], address: str, store: bool = False) -> str:
-        """The instruction's text from its type suffix on."""
-        suffix = f".v{self.words}.b32" if self.words > 1 else f".b{self.bits}"
-        data = "{" + ", ".join(slots) + "}"
-        return f"{suffix} {address}, {data}" if store else f"{suffix} {data}, {address}"
+    def slots(self, first: int) -> str:
+        return "{" + ", ".join(f"${first + k}" for k in range(self.words)) + "}"
 
     def words_of(self, register: ir.Value) -> list[ir.Value]:
         return _words(register, self.bits)[self._first : self._first + self.words]
+
+
+def _advance(address: ir.Value, count: ir.Value, size: int) -> ir.Value:
+    return utils.getelementptr(address, [count], ir.Type.parse(f"!llvm.array<{size} x i8>"))
 
 
 def _asm(
@@ -341,14 +355,9 @@ def _asm(
     *,
     results: Sequence[ir.Type] = (),
     operands: Sequence[ir.Value],
-    unless_negative: ir.Value | None = None,
     side_effects: bool = False,
 ) -> list[ir.Value]:
-    """Inline PTX. With `unless_negative`, the predicate `p` tells whether that index is valid."""
-    if unless_negative is not None:
-        ptx = f"{{ .reg .pred p; setp.ge.s32 p, ${len(results) + len(operands)}, 0; {ptx} }}"
-        operands = [*operands, unless_negative]
-    letter = {"i16": "h", "i32": "r", "f32": "f", "!llvm.ptr": "l"}
+    letter = {"i1": "b", "i16": "h", "i32": "r", "f32": "f", "!llvm.ptr": "l"}
     constraints = [f"=&{letter[str(t)]}" for t in results] + [letter[str(v.type)] for v in operands]
     result_type: Any
     if len(results) == 1:
@@ -364,7 +373,7 @@ def _asm(
 
 
 def _shape(width: int | None) -> tuple[int, ...]:
-    return (BLOCK,) if width is None else (BLOCK, width)
+    return (WARPGROUP,) if width is None else (WARPGROUP, width)
 
 
 def _layout(shape: tuple[int, ...]) -> Any:

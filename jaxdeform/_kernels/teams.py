@@ -33,10 +33,12 @@ class Team:
     size: int
 
     @classmethod
-    def covering(cls, channels: int, width: int) -> "Team":
-        """The largest team, up to a cache line's eight lanes, that idles a quarter at most."""
+    def covering(cls, channels: int, width: int, largest: int = 8) -> "Team":
+        """The largest team that idles a quarter at most. Eight lanes fill a cache line."""
         vectors = channels // width
-        size = next(n for n in (8, 4, 2, 1) if 3 * n * cdiv(vectors, n) <= 4 * vectors)
+        size = largest
+        while 3 * size * cdiv(vectors, size) > 4 * vectors:
+            size //= 2
         return cls(width, vectors, size)
 
     @property
@@ -56,12 +58,12 @@ class Team:
 
         A block keeps to one chunk, so more of the rows that it reads stay in the L1 cache.
         """
-        batch, chunk, index = unravel(lane, (-1, self.chunks, lanes.BLOCK))
-        return chunk, batch * lanes.BLOCK + index
+        batch, chunk, index = unravel(lane, (-1, self.chunks, lanes.WARPGROUP))
+        return chunk, batch * lanes.WARPGROUP + index
 
     def lanes_to_deal(self, each: int) -> int:
         """The size of a launch in which `deal` gives every chunk `each` lanes."""
-        return cdiv(each, lanes.BLOCK) * lanes.BLOCK * self.chunks
+        return cdiv(each, lanes.WARPGROUP) * lanes.WARPGROUP * self.chunks
 
     def take(self, ref: Ref, at: Array, column: Array) -> Array:
         """`lanes.take`, but not for a lane whose column is past the row's end."""

@@ -119,10 +119,13 @@ def deform_im2col(
     """
     del reproducible
     x, size = _checks.floating("x", x), window_size("kernel_size", kernel_size)
-    window = Window.of(_checks.image(x, len(size))[1], size, strides, padding, kernel_dilation)
+    batch, image, _ = _checks.image(x, len(size))
+    window = Window.of(image, size, strides, padding, kernel_dilation)
     sampler, groups, offset, mask = _check_samples(window, border, x, offset, mask)
     _checks.implementation(implementation)
-    return _deform_im2col(DeformIm2col(sampler, groups), implementation, x, offset, mask)
+    return _launch.call(DeformIm2col(sampler, groups), implementation, len(batch), x, offset, mask)[
+        0
+    ]
 
 
 def _check_samples(
@@ -150,13 +153,6 @@ def _deform_conv(
     operands = x.astype(dtype), offset, kernel.astype(dtype), mask
     (y,) = _launch.call(op, implementation, x.ndim - kernel.ndim + 1, *operands)
     return add_bias(y, bias)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _deform_im2col(
-    op: "DeformIm2col", implementation: Implementation, x: Array, offset: Array, mask: Array | None
-) -> Array:
-    return _launch.call(op, implementation, x.ndim - op.sampler.window.rank - 1, x, offset, mask)[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,109 @@
+"""How a lane's tile of a sliding-window sum maps to pixels and taps, along one axis.
+
+Whatever the stride and dilation, and in either direction, a tile is laid out so that it looks like
+a plain strided correlation: its target `j` and its tap `u` meet at its source `j * stride + u`.
+Targets are spaced to make that so, and neighbours in a tile then share most of their sources.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxdeform._indexing import Index, cdiv, split_index
+from jaxdeform._window import Window
+
+
+class Line(NamedTuple):
+    """Evenly spaced indices into an axis of `size`, some of which may be outside it."""
+
+    first: Any
+    step: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Slide:
+    """Targets are a window's outputs or, `transposed`, its image's pixels; sources the other."""
+
+    window: Window
+    axis: int
+    transposed: bool
+    most_targets: int
+    most_taps: int
+
+    @property
+    def tile(self) -> int:
+        """The targets of a lane."""
+        return _even_part(cdiv(self._sizes[0], self._spacing), self.most_targets)
+
+    @property
+    def tiles(self) -> int:
+        return cdiv(self._sizes[0], self._spacing * self.tile) * self._phases
+
+    @property
+    def segment(self) -> int:
+        """The taps that are unrolled. A loop takes the `segments` in turn."""
+        return _even_part(self._taps, self.most_taps)
+
+    @property
+    def segments(self) -> int:
+        return cdiv(self._taps, self.segment)
+
+    @property
+    def stride(self) -> int:
+        return 1 if self.transposed else self.window.strides[self.axis] // self._common
+
+    def always_exists(self, u: int) -> bool:
+        """Whether tap `u` is within the window for every tile and segment."""
+        if (self.segments - 1) * self.segment + u >= self._taps:
+            return False
+        if not self.transposed:
+            return True
+        whole_periods = self.window.size[self.axis] % self.window.strides[self.axis] == 0
+        return self._common == 1 and (u > 0 or whole_periods)
+
+    def lines(self, tile: Array, segment: Index) -> tuple[Line, Line, Line]:
+        """The targets, the sources and the taps of one segment of a tile."""
+        window, axis = self.window, self.axis
+        block, phase = split_index(tile, self._phases)
+        target = block * (self.tile * self._spacing) + phase
+        if self.transposed:
+            source, tap = window.cover(axis, target, segment * self.segment)
+            steps = window.dilation[axis] // self._common, -window.strides[axis] // self._common
+        else:
+            tap = segment * self.segment
+            source, steps = window.position(axis, target, tap), (window.dilation[axis], 1)
+        return (
+            Line(target, self._spacing, self._sizes[0]),
+            Line(source, steps[0], self._sizes[1]),
+            Line(tap, steps[1], window.size[axis]),
+        )
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        output, image = self.window.output[self.axis], self.window.image[self.axis]
+        return (image, output) if self.transposed else (output, image)
+
+    @property
+    def _taps(self) -> int:
+        return self.window.covers(self.axis) if self.transposed else self.window.size[self.axis]
+
+    @property
+    def _common(self) -> int:
+        return math.gcd(self.window.strides[self.axis], self.window.dilation[self.axis])
+
+    @property
+    def _spacing(self) -> int:
+        spacing = self.window.dilation[self.axis] // self._common
+        return spacing * self.window.strides[self.axis] if self.transposed else spacing
+
+    @property
+    def _phases(self) -> int:
+        return min(self._spacing, self._sizes[0])
+
+
+def _even_part(whole: int, most: int) -> int:
+    """The size of the fewest equal parts, none over `most`, that cover `whole`."""
+    return cdiv(whole, cdiv(whole, most))

@@ -1,0 +1,102 @@
+"""Depthwise convolution."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdeform import _checks, _launch
+from jaxdeform._kernels import depthwise
+from jaxdeform._op import Implementation, Op, add_bias, widen
+from jaxdeform._window import Padding, Steps, Window
+
+
+def depthwise_conv(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: Steps = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: Steps = 1,
+    implementation: Implementation = None,
+) -> Array:
+    """Correlates each channel with filters of its own, in 1-D, 2-D or 3-D.
+
+    Args:
+      x: `(..., *image, C)`, with any number of batch axes.
+      kernel: `(*window, 1, C * m)`. Output channel `c * m + q` reads input channel `c`.
+      bias: `(C * m,)`.
+      strides: an int, or one for each axis.
+      padding: "SAME", "VALID", "CAUSAL" in 1-D, an int, or an int or (low, high) for each axis.
+      kernel_dilation: an int, or one for each axis.
+      implementation: "pallas", "xla", or None for the kernels wherever they run.
+
+    Returns:
+      `(..., *out, C * m)`, in the promoted dtype of `x` and `kernel`.
+
+    Example:
+      >>> x = jnp.array([[1.0, 10.0], [2.0, 20.0], [3.0, 30.0]])  # three pixels, two channels
+      >>> jd.depthwise_conv(x, jnp.ones((2, 1, 2)), padding="CAUSAL").tolist()
+      [[1.0, 10.0], [3.0, 30.0], [5.0, 50.0]]
+    """
+    x, kernel = _checks.floating("x", x), _checks.kernel(kernel)
+    *size, inputs, features = kernel.shape
+    _, image, channels = _checks.image(x, len(size))
+    if inputs != 1 or features % channels:
+        raise ValueError(
+            f"kernel must be (*window, 1, a multiple of x's {channels} channels). Got x {x.shape}, "
+            f"kernel {kernel.shape}.{_checks.channels_first(x.shape[-len(size) - 1] == features)}"
+        )
+    op = DepthwiseConv(Window.of(image, tuple(size), strides, padding, kernel_dilation))
+    _checks.implementation(implementation)
+    return _depthwise_conv(op, implementation, x, kernel, _checks.bias(bias, features))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _depthwise_conv(
+    op: "DepthwiseConv", implementation: Implementation, x: Array, kernel: Array, bias: Array | None
+) -> Array:
+    dtype, batch_axes = jnp.result_type(x, kernel), x.ndim - kernel.ndim + 1
+    (y,) = _launch.call(op, implementation, batch_axes, x.astype(dtype), kernel.astype(dtype))
+    return add_bias(y, bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwiseConv(Op):
+    window: Window
+
+    name = "depthwise_conv"
+    weights = (1,)
+
+    def xla(self, x: Array, kernel: Array) -> list[Array]:
+        axes = "DHW"[-self.window.rank :]
+        (y,) = lax.conv_general_dilated(
+            widen(x)[None],
+            widen(kernel),
+            self.window.strides,
+            self.window.padding,
+            rhs_dilation=self.window.dilation,
+            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            feature_group_count=x.shape[-1],
+            precision=lax.Precision.HIGHEST,
+        )
+        return [y.astype(x.dtype)]
+
+    def forward(self, x: Array, kernel: Array) -> list[Array]:
+        return [depthwise.correlate(self.window, x, kernel, x.shape[-1], transposed=False)]
+
+    def backward(
+        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array | None]:
+        (x, kernel), (dy,) = operands, cotangents
+        dx = dkernel = None
+        if wanted[0]:
+            dx = depthwise.correlate(self.window, dy, kernel, x.shape[-1], transposed=True)
+        if wanted[1]:
+            dkernel = depthwise.kernel_gradient(self.window, x, dy)
+        return [dx, dkernel]

@@ -1,0 +1,75 @@
+"""Nearest-neighbour upsampling."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdeform import _checks, _launch
+from jaxdeform._indexing import Shape
+from jaxdeform._kernels import upsample
+from jaxdeform._op import Implementation, Op, widen
+from jaxdeform._window import window_size
+
+
+def upsample_nearest(
+    x: ArrayLike,
+    factor: int | Sequence[int] | None = None,
+    *,
+    size: Sequence[int] | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """Repeats pixels: along an axis, output `i` reads pixel `floor(i * in / out)`.
+
+    Args:
+      x: `(..., *image, C)`, of any dtype.
+      factor: an int for height and width, or an int for each of 1, 2 or 3 spatial axes.
+      size: the spatial size of the result, in place of `factor`.
+      implementation: "pallas", "xla", or None for XLA, which fuses this op with its neighbours.
+
+    Returns:
+      `(..., *size, C)`.
+
+    Example:
+      >>> jd.upsample_nearest(jnp.arange(3)[:, None], size=(5,)).ravel().tolist()
+      [0, 0, 1, 1, 2]
+    """
+    x = jnp.asarray(x)
+    _checks.implementation(implementation)
+    if factor is not None and size is None:
+        factors = window_size("factor", factor if isinstance(factor, Sequence) else [factor] * 2)
+        size = tuple(map(math.prod, zip(_checks.image(x, len(factors))[1], factors, strict=True)))
+    elif size is not None and factor is None:
+        size = window_size("size", size)
+    else:
+        raise ValueError(f"Give either factor or size. Got factor={factor!r}, size={size!r}.")
+    batch, _, _ = _checks.image(x, len(size))
+    return _launch.call(UpsampleNearest(size), implementation or "xla", len(batch), x)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class UpsampleNearest(Op):
+    size: Shape
+
+    name = "upsample_nearest"
+
+    def xla(self, x: Array) -> list[Array]:
+        y = widen(x)
+        for axis, (size, out) in enumerate(zip(x.shape[:-1], self.size, strict=True)):
+            if out % size:
+                y = jnp.take(y, np.arange(out) * size // out, axis, mode="clip")
+            else:
+                y = jnp.repeat(y, out // size, axis)
+        return [y.astype(x.dtype)]
+
+    def forward(self, x: Array) -> list[Array]:
+        return [upsample.upsample(x, self.size)]
+
+    def backward(
+        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array]:
+        return [upsample.upsample_gradient(cotangents[0], operands[0].shape[1:-1])]

@@ -1,0 +1,128 @@
+import functools
+
+import hypothesis
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import jaxdeform as jd
+from jaxdeform._kernels import depthwise
+from jaxdeform._window import Window
+from tests import reference
+from tests.geometry import Conv, windows
+from tests.harness import (
+    bf16,
+    cases,
+    check,
+    check_large,
+    f16,
+    kernels_of_both_passes,
+    needs_gpu,
+    normal,
+    torch_oracle,
+    with_gradients,
+)
+
+
+class Depthwise(Conv):
+    """`features` is the channel multiplier."""
+
+    def function(self, implementation):
+        return functools.partial(jd.depthwise_conv, **self.options, implementation=implementation)
+
+    def oracle(self):
+        return functools.partial(reference.depthwise, **self.geometry)
+
+    def arrays(self):
+        features = self.x[-1] * self.features
+        arrays = {"x": normal(0, self.x, self.dtype)}
+        arrays["kernel"] = normal(1, (*self.size, 1, features), self.dtype, 0.2)
+        return arrays | ({"bias": normal(2, (features,), self.dtype)} if self.bias else {})
+
+
+SMALL = {
+    "3x3": Depthwise((2, 7, 9, 8), (3, 3), 1, dtype=bf16, bias=True),
+    "strided": Depthwise((2, 9, 8, 6), (3, 3), 1, (2, 2), dtype=f16),
+    "dilated": Depthwise((1, 11, 13, 4), (3, 3), 1, padding=((4, 4), (3, 5)), dilation=(4, 3)),
+    "multiplier": Depthwise((2, 5, 6, 3), (5, 4), 3, (1, 3), bias=True),
+    "larger-than-the-image": Depthwise((2, 3, 4, 4), (7, 19), 1),
+    "1-d": Depthwise((3, 40, 5), (5,), 1, (4,), ((9, -2),), (6,)),
+    "3-d": Depthwise((1, 4, 5, 4, 2), (3, 2, 2), 2, (2, 1, 1)),
+}
+
+LARGE = {
+    "3x3": Depthwise((9, 57, 55, 144), (3, 3), 1, dtype=bf16),
+    "strided": Depthwise((5, 112, 111, 40), (5, 5), 1, (2, 2), dtype=f16),
+    "31x31": Depthwise((2, 25, 42, 16), (31, 31), 1, dtype=bf16),
+    "long": Depthwise((3, 3001, 7), (101,), 2),
+    "3-d": Depthwise((2, 9, 17, 19, 24), (3, 7, 7), 1, dilation=(2, 1, 2)),
+}
+
+
+@cases(SMALL)
+def test_matches_the_loop(case, implementation):
+    check(case.function(implementation), case.oracle(), case.arrays())
+
+
+@hypothesis.given(window=windows(), channels=st.integers(1, 9), multiplier=st.integers(1, 2))
+def test_any_geometry_matches_the_loop(window, channels, multiplier, implementation):
+    image, size, *geometry = window
+    case = Depthwise((2, *image, channels), size, multiplier, *geometry)
+    check(case.function(implementation), case.oracle(), case.arrays())
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(*[st.integers(1, 7)] * 3, st.integers(-3, 9))
+def test_covers_are_the_inverse_of_positions(size, stride, dilation, low):
+    window = Window.of((60,), (size,), stride, [(low, 2)], dilation)
+    pixels, numbers = np.indices((60, window.covers(0)), np.int32).reshape(2, -1)
+    found = np.stack([pixels, *window.cover(0, pixels, numbers)], 1).tolist()
+    real = [(o, t) for o in range(window.output[0]) for t in range(size)]
+    want = [[p, o, t] for o, t in real if 0 <= (p := o * stride - low + t * dilation) < 60]
+    assert sorted(f for f in found if tuple(f[1:]) in real) == sorted(want)
+
+
+def test_a_lane_sums_many_tiles(kernels, monkeypatch):
+    monkeypatch.setattr(depthwise, "_GRADIENT_LANES", 4)
+    case = Depthwise((5, 33, 3), (2,), 1)
+    check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+def test_an_infinity_reaches_only_its_own_windows(kernels):
+    """Strides and long windows round a lane's taps up, and the extra ones must not be used."""
+    spike = jnp.zeros((40, 1)).at[10].set(jnp.inf)
+    function = functools.partial(
+        jd.depthwise_conv,
+        kernel=jnp.ones((17, 1, 1)),
+        strides=2,
+        padding=8,
+        implementation="pallas",
+    )
+    y, gradients = with_gradients(function)({"x": spike}, spike[:20])
+    assert_array_equal(y[:, 0], np.where(abs(2 * np.arange(20) - 10) <= 8, np.inf, 0))
+    assert_array_equal(gradients["x"][:, 0], np.where(abs(np.arange(40) - 20) <= 8, np.inf, 0))
+
+
+def test_matches_torch(implementation):
+    functional = pytest.importorskip("torch.nn.functional")
+    case = Depthwise((2, 9, 8, 4), (3, 2), 2, (2, 1), ((1, 1), (2, 2)), (1, 2), bias=True)
+
+    def torch(x, kernel, bias):
+        x, kernel = x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1)
+        return functional.conv2d(x, kernel, bias, (2, 1), (1, 2), (1, 2), 4).permute(0, 2, 3, 1)
+
+    check(case.function(implementation), torch_oracle(torch), case.arrays())
+
+
+@cases({name: LARGE[name] for name in ("strided", "long")})
+def test_both_passes_lower_to_mosaic_kernels(case):
+    found = kernels_of_both_passes(case.function(None), case.arrays())
+    assert found == ["depthwise_correlate"] * 2 + ["depthwise_kernel_gradient"]
+
+
+@needs_gpu
+@cases(LARGE)
+def test_large_shapes_match_float64_and_repeat_exactly(case):
+    check_large(case.function(None), case.arrays())

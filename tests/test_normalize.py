@@ -1,0 +1,96 @@
+import functools
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jaxdeform as jd
+from tests import reference
+from tests.harness import (
+    bf16,
+    check,
+    check_large,
+    f16,
+    f32,
+    kernels_of_both_passes,
+    needs_gpu,
+    normal,
+    torch_oracle,
+    with_gradients,
+)
+
+
+def check_formula(implementation, x, **options):
+    function = functools.partial(jd.normalize, return_norm=True, implementation=implementation)
+    oracle = functools.partial(reference.normalize, **options)
+    check(functools.partial(function, **options), oracle, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("x", "dnorm", "options", "dx"),
+    [
+        ([3, 4], 0, {}, [0.128, -0.096]),
+        ([3, 4], 0, {"fix_gradient": True}, [0.64, -0.48]),
+        ([3, 4], 1, {}, [0.728, 0.704]),
+        ([3, 4], 1, {"bp_norm": False}, [0.128, -0.096]),
+        ([3, -1, 0], 0, {"ord": 1}, [0.0625, 0.1875, 0]),
+        ([0, 0], 0, {}, [1e6, 0]),
+    ],
+)
+def test_worked_gradients(x, dnorm, options, dx, implementation):
+    options = {**options, "return_norm": True, "implementation": implementation}
+    cotangent = np.eye(len(x), dtype=f32)[0], np.array([dnorm], f32)
+    both = with_gradients(functools.partial(jd.normalize, **options))
+    (y, norm), gradients = both({"x": np.array(x, f32)}, cotangent)
+    np.testing.assert_allclose(gradients["x"], dx, rtol=1e-5)
+    np.testing.assert_allclose(y * norm, x, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((3, 5, 128), bf16, {}),
+        ((37, 3), f16, {"ord": 1}),
+        ((3, 1001), f32, {"ord": 1, "fix_gradient": True}),
+        ((2, 9, 11, 56), bf16, {"axis": (1, 2, 3)}),
+        ((4, 6, 5), f32, {"axis": (2, 0), "bp_norm": False}),
+    ],
+)
+def test_matches_the_formula(shape, dtype, options, implementation):
+    check_formula(implementation, normal(0, shape, dtype), **options)
+
+
+@hypothesis.given(rows=st.integers(1, 20), length=st.integers(2, 700), ord=st.sampled_from([1, 2]))
+def test_any_width_matches_the_formula(rows, length, ord, implementation):
+    check_formula(implementation, normal(0, (rows, length)), ord=ord)
+
+
+@pytest.mark.parametrize("ord", [1, 2])
+def test_matches_torch(ord, implementation):
+    functional = pytest.importorskip("torch.nn.functional")
+    function = functools.partial(jd.normalize, ord=ord, axis=1, implementation=implementation)
+    oracle = torch_oracle(lambda x: functional.normalize(x, ord, 1))
+    check(function, oracle, {"x": normal(0, (3, 24, 2))})
+
+
+def test_16_bit_squares_do_not_overflow(implementation):
+    x = np.full((1, 4), 30_000, f16)
+    y, norm = jd.normalize(x, return_norm=True, implementation=implementation)
+    assert (y.tolist(), norm.item(), norm.dtype) == ([[0.5] * 4], pytest.approx(60_000), f32)
+
+
+@pytest.mark.parametrize(("length", "passes"), [(2048, []), (100_001, ["sum_row_parts"])])
+@pytest.mark.parametrize("ord", [1, 2])
+def test_both_passes_lower_to_mosaic_kernels(length, passes, ord):
+    function = functools.partial(jd.normalize, ord=ord, return_norm=True, implementation="pallas")
+    found = kernels_of_both_passes(function, {"x": normal(0, (3, length), bf16)})
+    assert found == ["finish_rows"] * 2 + passes * 2
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((7001, 512), bf16), ((70_001, 3), f32), ((5, 739_328), f16)]
+)
+def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype):
+    check_large(functools.partial(jd.normalize, return_norm=True), {"x": normal(0, shape, dtype)})

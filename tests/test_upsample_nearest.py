@@ -1,0 +1,91 @@
+import functools
+
+import hypothesis
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import jaxdeform as jd
+from tests import reference
+from tests.harness import (
+    bf16,
+    check,
+    check_large,
+    f16,
+    f32,
+    kernels_of_both_passes,
+    needs_gpu,
+    normal,
+    torch_oracle,
+    with_gradients,
+)
+
+
+@pytest.fixture
+def upsample(implementation):
+    return functools.partial(jd.upsample_nearest, implementation=implementation)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "size"),
+    [
+        ((2, 3, 5, 16), bf16, {"factor": 2}, (6, 10)),
+        ((2, 7, 3), f16, {"factor": (5,)}, (35,)),
+        ((1, 2, 3, 2, 6), f32, {"factor": (1, 2, 3)}, (2, 6, 6)),
+        ((2, 14, 9, 4), f32, {"size": (46, 4)}, (46, 4)),
+    ],
+)
+def test_matches_the_loop(shape, dtype, options, size, upsample):
+    function, x = functools.partial(upsample, **options), normal(0, shape, dtype)
+    y, _ = check(function, reference.upsample, {"x": x})()
+    assert y.shape == (shape[0], *size, shape[-1])
+
+
+@hypothesis.given(
+    axes=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 9)), min_size=1, max_size=3)
+)
+def test_any_size_matches_the_loop(axes, upsample):
+    image, size = zip(*axes, strict=True)
+    check(
+        functools.partial(upsample, size=size), reference.upsample, {"x": normal(0, (2, *image, 3))}
+    )
+
+
+def test_matches_torch(upsample):
+    functional = pytest.importorskip("torch.nn.functional")
+
+    def torch(x):
+        return functional.interpolate(x.permute(0, 3, 1, 2), (5, 8)).permute(0, 2, 3, 1)
+
+    arrays = {"x": normal(0, (2, 3, 4, 5))}
+    check(functools.partial(upsample, size=(5, 8)), torch_oracle(torch), arrays)
+
+
+def test_a_bfloat16_gradient_is_summed_in_float32(upsample):
+    both = with_gradients(functools.partial(upsample, factor=32))
+    _, gradients = both({"x": jnp.ones((1, 1, 1), bf16)}, jnp.ones((32, 32, 1), bf16))
+    assert gradients["x"].item() == 1024
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool"])
+def test_labels_keep_their_dtype(dtype):
+    x = np.array([[1], [0], [1]], dtype)
+    assert_array_equal(jd.upsample_nearest(x, size=(5,)), x[[0, 0, 1, 1, 2]], strict=True)
+
+
+@pytest.mark.parametrize("size", [(6, 10), (7, 10)])
+def test_both_passes_lower_to_mosaic_kernels(size):
+    function = functools.partial(jd.upsample_nearest, size=size, implementation="pallas")
+    found = kernels_of_both_passes(function, {"x": normal(0, (2, 3, 5, 3), bf16)})
+    assert found == ["copy_to_boxes", "sum_boxes"]
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((3, 25, 42, 256), (50, 84)), ((3, 13, 21, 7), (25, 42)), ((1, 48_001, 2), (96_001,))],
+)
+def test_large_shapes_match_float64_and_repeat_exactly(shape, size):
+    check_large(functools.partial(jd.upsample_nearest, size=size), {"x": normal(0, shape, bf16)})
