@@ -12,11 +12,14 @@ from typing import Any
 
 import jax
 
-from benchmarks import deform_conv, depthwise_conv, measure, memory_bound, report
+from benchmarks import deform_conv, depthwise_conv, measure, memory_bound, report, sampling
 from benchmarks.contenders import installed
 
 OPS: dict[str, dict[str, Any]] = {
     "deform_conv": deform_conv.CASES,
+    "deform_aggregate": sampling.AGGREGATE,
+    "deform_attention": sampling.ATTENTION,
+    "grid_sample": sampling.WARPS,
     "depthwise_conv": depthwise_conv.CASES,
     "normalize": memory_bound.NORMALIZE,
     "upsample_nearest": memory_bound.UPSAMPLE,
@@ -44,7 +47,7 @@ def parse() -> argparse.Namespace:
 
 
 def setting() -> str:
-    packages = filter(installed, ("jax", "torch", "torchvision"))
+    packages = filter(installed, ("jax", "torch", "torchvision", "deformops"))
     versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
     return ", ".join([jax.devices()[0].device_kind, *versions])
 

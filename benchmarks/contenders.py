@@ -77,7 +77,7 @@ class Torch:
     function: Callable[..., Any]
     layouts: Mapping[str, tuple[int, ...]]
     contiguous: bool = True  # False keeps the memory channels last
-    half: str | None = None  # the 16-bit dtype to use, whichever was asked for
+    dtype: str | None = None  # for all tensors, in place of the arrays' own
     tolerance: float | None = None
 
     def prepare(self, arrays: Arrays, cotangent: Array | None) -> Pass:
@@ -89,8 +89,8 @@ class Torch:
 
         def to_torch(name: str, array: Array) -> Any:
             tensor = torch.from_dlpack(array).permute(self._layout(name, array.ndim))
-            if self.half and tensor.element_size() == 2:
-                tensor = tensor.to(getattr(torch, self.half))
+            if self.dtype:
+                tensor = tensor.to(getattr(torch, self.dtype))
             return tensor.contiguous() if self.contiguous else tensor
 
         def to_jax(name: str, tensor: Any) -> Array:
@@ -133,6 +133,19 @@ class Problem:
     # For an op that is bound by memory: how many times the backward pass needs each input moved.
     # It writes a gradient for it, and may have to read it too.
     backward_moves: int | None = None
+
+
+def with_torch_positions(
+    function: Callable[..., Any], layouts: Any, dtype: str, **more: Any
+) -> Torch:
+    """A peer that keeps positions in its input's dtype.
+
+    In bfloat16 such a peer cannot train, so it gets float16. Even then many samples land in the
+    wrong cell, and the check can only catch a mix-up of axes, which is off by more than one.
+    """
+    if dtype == "float32":
+        return Torch("peer", function, layouts, tolerance=0.05, **more)
+    return Torch("peer", function, layouts, dtype="float16", tolerance=0.75, **more)
 
 
 def installed(package: str) -> bool:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 import jaxdeform as jd
 from benchmarks import plain
-from benchmarks.contenders import Jax, Problem, Torch, installed, normal
+from benchmarks.contenders import Jax, Problem, Torch, installed, normal, with_torch_positions
 
 
 @dataclasses.dataclass
@@ -37,12 +37,9 @@ class Case:
         if installed("torchvision"):
             layouts = dict.fromkeys(["x", "offset", "mask", "y"], (0, 3, 1, 2))
             layouts["kernel"] = (3, 2, 0, 1)
-            # It keeps positions in the input's dtype. In bfloat16 it cannot train, and even in
-            # float16 many samples land in the wrong cell; a mix-up of axes would be off by over 1.
-            tolerance = 0.05 if dtype == "float32" else 0.75
-            others["torchvision"] = Torch(
-                "peer", self.torchvision, layouts, half="float16", tolerance=tolerance
-            )
+            others["torchvision"] = with_torch_positions(self.torchvision, layouts, dtype)
+        if channels // self.offset_groups <= 8:
+            others["with atomics"] = Jax("other", functools.partial(op, reproducible=False))
         others["our XLA"] = Jax("other", functools.partial(op, implementation="xla"))
         others["ordinary convolution"] = Jax("limit", self.ordinary)
         return Problem(arrays, op, others)

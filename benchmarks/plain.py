@@ -1,12 +1,13 @@
 """Bilinear sampling as a careful user would write it in `jax.numpy`, for the peers."""
 
 import itertools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 
-def bilinear(x: Array, base: tuple[Array, Array], shift: Array, factor: Array) -> Array:
+def bilinear(x: Array, base: tuple[Any, Any], shift: Array, factor: Any) -> Array:
     """Samples `(N, H, W, G, D)` at whole `base` plus `shift`, which is `(N, ..., G, K, 2)`.
 
     It gathers from float32: the gradient of a 16-bit gather is a scatter several times slower.

@@ -1,8 +1,11 @@
 """Deformable convolution and its relatives for JAX, on Pallas GPU kernels."""
 
 from jaxdeform._ops.block_expand import block_expand, block_sequence, block_shrink
+from jaxdeform._ops.deform_aggregate import deform_aggregate
+from jaxdeform._ops.deform_attention import deform_attention
 from jaxdeform._ops.deform_conv import deform_conv, deform_im2col
 from jaxdeform._ops.depthwise_conv import depthwise_conv
+from jaxdeform._ops.grid_sample import grid_sample
 from jaxdeform._ops.normalize import normalize
 from jaxdeform._ops.upsample_nearest import upsample_nearest
 
@@ -10,9 +13,12 @@ __all__ = [
     "block_expand",
     "block_sequence",
     "block_shrink",
+    "deform_aggregate",
+    "deform_attention",
     "deform_conv",
     "deform_im2col",
     "depthwise_conv",
+    "grid_sample",
     "normalize",
     "upsample_nearest",
 ]

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxdeform._indexing import Shape
@@ -89,9 +91,11 @@ def offset_groups(window: Window, x: Array, offset: Array, taps: int) -> int:
         )
     groups, rest = divmod(offset.shape[-1], taps * rank)
     if rest or not groups:
+        kernel = "x".join(map(str, window.size)) + " kernel"
+        kernel += "" if taps == window.taps else " without its centre"
         raise ValueError(
-            f"offset has {offset.shape[-1]} channels, but a {'x'.join(map(str, window.size))} "
-            f"kernel needs a multiple of {taps * rank} ({rank} per tap). {got}"
+            f"offset has {offset.shape[-1]} channels, but a {kernel} needs a multiple of "
+            f"{taps * rank} ({rank} per tap). {got}"
         )
     if x.shape[-1] % groups:
         raise ValueError(
@@ -110,6 +114,28 @@ def tap_weights(name: str, array: ArrayLike, offset: Array, rank: int) -> Array:
             f"{offset.shape}, but its shape is {array.shape}."
         )
     return array
+
+
+def level_shapes(shapes: Any) -> tuple[Shape, ...]:
+    if isinstance(shapes, Array | np.ndarray) and not isinstance(shapes, Tracer):
+        shapes = shapes.tolist()
+    levels = shapes if isinstance(shapes, Sequence) else ()
+    pairs = all(isinstance(level, Sequence) and len(level) == 2 for level in levels)
+    if not (levels and pairs and all(is_int(n) and n > 0 for level in levels for n in level)):
+        raise ValueError(
+            "level_shapes must be (height, width) pairs of positive ints, known while tracing (a "
+            f"static argument of jit), but it is {shapes!r}."
+        )
+    return tuple((int(height), int(width)) for height, width in levels)
+
+
+def level_points(name: str, points: int | Sequence[int], levels: int) -> Shape:
+    counts = points if isinstance(points, Sequence) else [points] * levels
+    if len(counts) != levels or not all(is_int(count) and count > 0 for count in counts):
+        raise ValueError(
+            f"{name} must be a positive int for each of {levels} levels, but it is {points!r}."
+        )
+    return tuple(map(int, counts))
 
 
 def channels_first(likely: bool) -> str:

@@ -1,22 +1,22 @@
 """Linear sampling: corners, border rules and slopes, for every op that samples.
 
 All of it is elementwise, so the XLA definitions and the kernels run the same lines. An op brings
-a `Sampler`, which says where its samples fall.
+a `Sampler` from `_positions.py`, which says where its samples fall.
 """
 
 import abc
 import dataclasses
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Index, Shape, every, ravel, unravel
-from jaxdeform._window import Window
+from jaxdeform._indexing import Index, Shape, every, pick, ravel, starts, unravel
 
 Border = Literal["zeros", "mmcv", "caffe"]
 
@@ -33,9 +33,14 @@ class Axis(NamedTuple):
     size: Index
 
 
+def bounded(position: Array) -> Array:
+    """Brings huge and infinite positions to where arithmetic on them is safe. NaN stays NaN."""
+    return jnp.clip(position, -_FAR, _FAR)
+
+
 def split(position: Array) -> tuple[Array, Array]:
     """The floor, as an int32, and the rest. NaN gives a floor far outside and a rest of NaN."""
-    position = jnp.minimum(jnp.maximum(position, -_FAR), _FAR)
+    position = bounded(position)
     whole = jnp.where(position == position, position, _FAR).astype(jnp.int32)
     whole = jnp.where(whole.astype(position.dtype) > position, whole - 1, whole)
     return whole, position - whole.astype(position.dtype)
@@ -48,11 +53,13 @@ class Stencil:
     axes: Sequence[Axis]
     corners: Sequence[Shape]
     live: Any  # False where the sample reads nothing at all
+    first_pixel: Index  # of the sample's level
+    first_cell: Index
 
     def pixels(self) -> list[tuple[Array, Array]]:
         """Each corner's flat pixel index, and whether it is to be read."""
         sizes = [axis.size for axis in self.axes]
-        low = ravel([axis.low for axis in self.axes], sizes)
+        low = self.first_pixel + ravel([axis.low for axis in self.axes], sizes)
         return [(low + ravel(corner, sizes), self._inside(corner)) for corner in self.corners]
 
     def weights(self, scale: Any = 1.0) -> list[Array]:
@@ -71,7 +78,7 @@ class Stencil:
         """
         inside = [(axis.low >= -1) & (axis.low < axis.size) for axis in self.axes]
         cell = ravel([axis.low + 1 for axis in self.axes], [axis.size + 1 for axis in self.axes])
-        return cell, every([self.live, *inside])
+        return self.first_cell + cell, every([self.live, *inside])
 
     def _inside(self, corner: Shape) -> Array:
         steps = zip(self.axes, corner, strict=True)
@@ -85,49 +92,71 @@ class Stencil:
 
 @dataclasses.dataclass(frozen=True)
 class Sampler(abc.ABC):
-    """Turns an op's coordinates into stencils on an `image`."""
+    """Turns an op's coordinates into stencils on some images, which lie one after another."""
 
-    image: Shape
+    levels: tuple[Shape, ...]  # the images' sizes
     border: Border
+    linear: bool  # False reads the nearest pixel alone
+
+    # Whether an op's coordinates are (x, y), the reverse of the order of the axes.
+    x_first: ClassVar[bool] = False
 
     @abc.abstractmethod
     def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
-        """Where the `point`-th sample of a flat output position falls."""
+        """Where the `point`-th sample of a flat output position falls. Lists run over the axes."""
+
+    def on_level(self, point: Array, values: Sequence[Any]) -> Any:
+        """Of one value for each level, that of the level which a point samples."""
+        return values[0]
+
+    @property
+    def rank(self) -> int:
+        return len(self.levels[0])
 
     @property
     def corners(self) -> list[Shape]:
-        return list(itertools.product((0, 1), repeat=len(self.image)))
+        return list(itertools.product(range(1 + self.linear), repeat=self.rank))
 
     @property
     def pixels(self) -> int:
-        return math.prod(self.image)
+        return self._first_pixels[-1]
 
     @property
     def cells(self) -> int:
-        return math.prod(size + 1 for size in self.image)
+        return self._first_cells[-1]
+
+    def reorder(self, values: Sequence[Any]) -> list[Any]:
+        """From the order of an op's coordinates to that of the axes, or back."""
+        return list(reversed(values) if self.x_first else values)
 
     def locate(self, query: Array, point: Array, coordinates: Sequence[Array]) -> Stencil:
         """`place`, with the border rule applied."""
-        axes, live = self.place(query, point, coordinates), True
+        axes, live = self.place(query, point, self.reorder(coordinates)), True
         if self.border == "mmcv":
             live = every([(axis.low != -1) | (axis.fraction != 0) for axis in axes])
         elif self.border == "caffe":
             live = every([axis.low >= 0 for axis in axes])
             axes = [_hold_last_pixel(axis) for axis in axes]
-        return Stencil(axes, self.corners, live)
+        firsts = (self.on_level(point, f[:-1]) for f in (self._first_pixels, self._first_cells))
+        return Stencil(axes, self.corners, live, *firsts)
 
-    def cells_around(self, pixel: Array) -> list[tuple[Array, Array]]:
-        """The cells that touch a pixel, each with the number of the corner that the pixel is.
+    def cells_around(self, pixel: Array) -> list[tuple[Array, Any]]:
+        """The cells whose samples read a pixel, each with the number of the corner that it is.
 
         They are ordered by the parity of their coordinates, so that neighbouring pixels, which
         share cells, come to each one at the same time.
         """
-        rank, place = len(self.image), unravel(pixel, self.image)
+        here = functools.partial(pick, pixel, self._first_pixels)
+        image = [here(sizes) for sizes in zip(*self.levels, strict=True)]
+        place = unravel(pixel - here(self._first_pixels[:-1]), image)
         cells = []
         for parity in self.corners:
-            corner = [(index + bit) & 1 for index, bit in zip(place, parity, strict=True)]
+            corner: Any = parity
+            if self.linear:
+                corner = [(index + bit) & 1 for index, bit in zip(place, parity, strict=True)]
             cell = [index + 1 - step for index, step in zip(place, corner, strict=True)]
-            cells.append((ravel(cell, [n + 1 for n in self.image]), ravel(corner, (2,) * rank)))
+            flat = here(self._first_cells[:-1]) + ravel(cell, [size + 1 for size in image])
+            cells.append((flat, ravel(corner, (2,) * self.rank)))
         return cells
 
     def sample(self, x: Array, coordinates: Array, weights: Array | None) -> Array:
@@ -151,7 +180,7 @@ class Sampler(abc.ABC):
 
         # Zeros with a derivative of one: they give autodiff the slopes that the kernels use.
         finite = jnp.where(jnp.isfinite(coordinates), coordinates, 0)
-        nudges = jnp.unstack(finite - lax.stop_gradient(finite), axis=-1)
+        nudges = self.reorder(jnp.unstack(finite - lax.stop_gradient(finite), axis=-1))
         axes = [
             axis._replace(fraction=axis.fraction + axis.slope * nudge)
             for axis, nudge in zip(stencil.axes, nudges, strict=True)
@@ -166,22 +195,13 @@ class Sampler(abc.ABC):
             total += values * share[..., None]
         return total
 
+    @property
+    def _first_pixels(self) -> list[int]:
+        return starts([math.prod(level) for level in self.levels])
 
-@dataclasses.dataclass(frozen=True)
-class WindowSampler(Sampler):
-    """Coordinates are offsets in pixels from the taps of a sliding window."""
-
-    window: Window
-
-    def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
-        outputs, taps = unravel(query, self.window.output), unravel(point, self.window.size)
-        axes = []
-        for axis, offset in enumerate(coordinates):
-            # Split before adding the pixel's index, which would cost the fraction its low bits.
-            whole, fraction = split(offset)
-            low = whole + self.window.position(axis, outputs[axis], taps[axis])
-            axes.append(Axis(low, fraction, 1.0, self.image[axis]))
-        return axes
+    @property
+    def _first_cells(self) -> list[int]:
+        return starts([math.prod(size + 1 for size in level) for level in self.levels])
 
 
 def _hold_last_pixel(axis: Axis) -> Axis:

@@ -68,6 +68,11 @@ class Window:
         return _extent(self.size, self.dilation)
 
     @property
+    def centre(self) -> Shape:
+        """The pixels from the first tap to the middle."""
+        return tuple((extent - 1) // 2 for extent in self.extent)
+
+    @property
     def output(self) -> Shape:
         axes = zip(self.image, self.padding, self.extent, self.strides, strict=True)
         return tuple((size + sum(pads) - extent) // step + 1 for size, pads, extent, step in axes)

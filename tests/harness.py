@@ -13,6 +13,7 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 f32, bf16, f16 = "float32", "bfloat16", "float16"
 LIMITS = {"float64": 1e-12, f32: 1e-5, f16: 1e-3, bf16: 1e-2}
+IMAGE_KERNELS = ["find_cells", "find_starts", "sum_pixels", "sum_runs", "write_entries"]
 
 
 def cases(table):
@@ -22,6 +23,13 @@ def cases(table):
 def normal(seed, shape, dtype=f32, scale=1.0):
     values = scale * np.random.default_rng(seed).standard_normal(shape, np.float32)
     return values.astype(jnp.dtype(dtype))
+
+
+def off_the_grid(shape, sizes, margin):
+    """Positions in and around an image, clear of the wholes and halves where rounding decides."""
+    random = np.random.default_rng(1)
+    halves = random.integers(-2 * margin, 2 * (sizes + margin), shape)
+    return (halves + random.uniform(0.05, 0.95, shape)) / 2
 
 
 def wide(tree):

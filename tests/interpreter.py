@@ -48,6 +48,15 @@ def grid(body, name, types, blocks, warpgroups, scratch):
     return run
 
 
+def zeroed_grid(body, name, types, blocks, warpgroups):
+    def clearing(block, warpgroup, *refs):
+        for ref in refs[-len(types) :]:
+            ref[...] = jnp.where(block + warpgroup == 0, 0, ref[...])
+        body(block, warpgroup, *refs)
+
+    return grid(clearing, name, types, blocks, warpgroups, ())
+
+
 def poison(dtype):
     return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).max
 
@@ -80,6 +89,12 @@ def put(ref, at, values, *, shift=0, where=None):
     at, active, astray = _places(at, shift, where, rows)
     rows = rows.at[jnp.where(active, at, len(rows))].set(values, mode="drop")
     ref[...] = jnp.where(astray.any(), poison(ref.dtype), rows).reshape(ref.shape)
+
+
+def add(ref, at, values):
+    rows = ref[...].reshape(-1, values.shape[1])
+    rows = rows.at[at].add(values, mode="drop", wrap_negative_indices=False)
+    ref[...] = jnp.where(at.max() >= len(rows), jnp.nan, rows).reshape(ref.shape)
 
 
 def widen(values):
@@ -117,6 +132,6 @@ def load_tile(ref):
 
 
 MEANINGS = (
-    *(grid, iota, zeros, take, put, widen, pack, unpack),
+    *(grid, zeroed_grid, iota, zeros, take, put, add, widen, pack, unpack),
     *(share, swap, longest, store_tile, load_tile),
 )

@@ -124,3 +124,69 @@ def normalize(arrays, cotangent, *, ord=2, axis=-1, fix_gradient=False, bp_norm=
     direction = y if ord == 2 else np.sign(x)
     dx = (dy - direction * np.sum(y * dy, axis, keepdims=True)) / (1 if fix_gradient else norm)
     return (y, norm), {"x": dx + bp_norm * dnorm * direction}
+
+
+def weighted_sums(image_of, position_of, weights, cotangent, border):
+    """Sums of samples over the last axis of `weights`, with gradients to positions and weights.
+
+    `image_of(sample)` gives a sample's image and a view of its gradient, which is added to.
+    """
+    out, dweights, dpositions = np.zeros_like(cotangent), np.zeros_like(weights), {}
+    for sample in np.ndindex(weights.shape):
+        (image, dimage), incoming = image_of(sample), cotangent[sample[:-1]]
+        dpositions[sample] = np.zeros(image.ndim - 1)
+        for pixel, weight, slopes in corners(position_of(sample), image.shape[:-1], border):
+            out[sample[:-1]] += weights[sample] * weight * image[pixel]
+            dimage[pixel] += weights[sample] * weight * incoming
+            dpositions[sample] += weights[sample] * slopes * (image[pixel] @ incoming)
+            dweights[sample] += weight * (image[pixel] @ incoming)
+    return out, np.reshape(list(dpositions.values()), (*weights.shape, -1)), dweights
+
+
+def aggregate(arrays, cotangent, *, size, strides, padding, dilation, border, scale, remove_center):
+    grid = list(np.ndindex(size))
+    if remove_center:
+        del grid[len(grid) // 2]
+    weights = arrays["weights"].reshape(*cotangent.shape[:-1], -1, len(grid))
+    offset, groups = arrays["offset"].reshape(*weights.shape, len(size)), weights.shape[-2]
+    x = arrays["x"].reshape(*arrays["x"].shape[:-1], groups, -1)
+    dx, centre = np.zeros_like(x), np.multiply(dilation, np.subtract(size, 1)) // 2
+
+    def position_of(sample):
+        _, *place, _, k = sample
+        start = np.multiply(place, strides) - [low for low, _ in padding] + centre
+        return start + scale * (np.multiply(grid[k], dilation) - centre + offset[sample])
+
+    def image_of(sample):
+        return (a[sample[0], ..., sample[-2], :] for a in (x, dx))
+
+    incoming = cotangent.reshape(*weights.shape[:-1], -1)
+    out, dposition, dweights = weighted_sums(image_of, position_of, weights, incoming, border)
+    gradients = {"x": dx, "offset": scale * dposition, "weights": dweights}
+    return out.reshape(cotangent.shape), {
+        n: gradients[n].reshape(a.shape) for n, a in arrays.items()
+    }
+
+
+def attention(arrays, cotangent, *, levels, points, method, border):
+    value, dvalue = arrays["value"], np.zeros_like(arrays["value"])
+    weights = arrays["weights"].reshape(*arrays["weights"].shape[:3], -1)
+    level_of = np.repeat(range(len(levels)), points)
+    sizes, firsts = np.array(levels)[level_of], np.cumsum([0, *map(math.prod, levels)])
+    scaled = arrays["locations"].reshape(*weights.shape, 2)[..., ::-1] * sizes
+    positions = scaled - 0.5 if method == "bilinear" else np.trunc(scaled + 0.5).clip(0, sizes - 1)
+
+    def image_of(sample):
+        n, _, head, k = sample
+        rows = slice(*firsts[level_of[k] : level_of[k] + 2])
+        return (a[n, rows, head].reshape(*sizes[k], -1) for a in (value, dvalue))
+
+    incoming = cotangent.reshape(*weights.shape[:-1], -1)
+    out, dposition, dweights = weighted_sums(
+        image_of, positions.__getitem__, weights, incoming, border
+    )
+    dlocations = (dposition * sizes)[..., ::-1] * (method == "bilinear")
+    gradients = {"value": dvalue, "locations": dlocations, "weights": dweights}
+    return out.reshape(cotangent.shape), {
+        n: gradients[n].reshape(a.shape) for n, a in arrays.items()
+    }

@@ -133,3 +133,47 @@ def test_block_shrink(change, message):
     refused(
         jd.block_shrink, {"blocks": z(3, 3, 8), "size": (4, 4), "block": (2, 2)} | change, message
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"remove_center": True}, "3x3 kernel without its centre needs a multiple of 16"),
+        ({"remove_center": True, "kernel_size": (2, 3)}, "remove_center needs odd sizes"),
+        ({"weights": z(4, 4, 18)}, "weights must have shape (4, 4, 9)"),
+    ],
+)
+def test_deform_aggregate(change, message):
+    good = {"x": z(4, 4, 6), "offset": z(4, 4, 18), "weights": z(4, 4, 9)}
+    refused(jd.deform_aggregate, good | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"level_shapes": [(2, 3), (2, 2)]}, "value must be (..., 10, heads, depth)"),
+        ({"level_shapes": (2, 3)}, "level_shapes must be (height, width) pairs"),
+        ({"level_shapes": [(2, 3), (1, 2.0)]}, "level_shapes must be (height, width) pairs"),
+        ({"locations": z(5, 3, 2, 4, 2)}, "locations must have shape (queries, 2, 2, 4, 2)"),
+        ({"points": (4, 4)}, "locations must have shape (queries, 2, 8, 2)"),
+        ({"points": (4, 0)}, "points must be a positive int for each of 2 levels"),
+        ({"weights": z(5, 2, 8)}, "weights must have shape (5, 2, 2, 4)"),
+        ({"method": "nearest"}, "method must be one of 'bilinear', 'discrete'"),
+    ],
+)
+def test_deform_attention(change, message):
+    good = {"value": z(8, 2, 4), "locations": z(5, 2, 2, 4, 2), "weights": z(5, 2, 2, 4)}
+    refused(jd.deform_attention, good | {"level_shapes": [(2, 3), (1, 2)]} | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"grid": z(2, 2, 5, 5)}, "grid must end in an axis of 2 or 3"),
+        ({"grid": z(1, 5, 5, 2)}, "grid must have x's batch axes (2,)"),
+        ({"mode": "bicubic"}, "mode must be one of 'bilinear', 'nearest'"),
+        ({"padding_mode": "wrap"}, "padding_mode must be one of 'zeros', 'border', 'reflection'"),
+    ],
+)
+def test_grid_sample(change, message):
+    refused(jd.grid_sample, {"x": z(2, 4, 4, 3), "grid": z(2, 5, 5, 2)} | change, message)

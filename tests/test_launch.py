@@ -14,6 +14,7 @@ from jaxdeform import _launch
 from jaxdeform._kernels import lanes
 from tests.geometry import Conv
 from tests.harness import (
+    IMAGE_KERNELS,
     assert_close,
     bf16,
     check,
@@ -26,7 +27,6 @@ from tests.harness import (
 
 TINY = Conv((2, 5, 2), (2,), 3)
 HOPPER_SIZED = Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16)
-IMAGE_KERNELS = ["find_cells", "find_starts", "sum_pixels", "sum_runs", "write_entries"]
 on_hopper = pytest.mark.skipif(lanes.capability() != (9, 0), reason="is about Hopper's route")
 
 

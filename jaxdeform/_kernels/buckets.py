@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxdeform._indexing import unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.samples import Columns, Points, Sample
+from jaxdeform._kernels.layouts import Layout
+from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import only
 from jaxdeform._sampler import Sampler
 
@@ -33,7 +34,7 @@ def scratch_per_sample(sampler: Sampler) -> int:
     return 4 * (len(sampler.corners) + 6)
 
 
-def sort_samples(sampler: Sampler, points: Points, layout: Columns, width: int) -> Buckets:
+def sort_samples(sampler: Sampler, points: Points, layout: Layout, width: int) -> Buckets:
     """Samples keep their order within a bucket. Rows are counted in vectors of `width`."""
     images, queries, groups, taps = points.shape
     entries, planes = points.count, images * groups

@@ -57,8 +57,8 @@ def correlate(
     vectors = (channels if transposed else features) // plan.width
 
     def depthwise_correlate(lane: Array, source: Ref, kernel: Ref, out: Ref) -> None:
-        tile, vector = split_index(lane, vectors)
-        image, tile = plan.unravel_tile(tile)
+        index, vector = split_index(lane, vectors)
+        image, tile = plan.unravel_tile(index)
 
         def add_segment(turn: Index, sums: dict[Shape, Array]) -> dict[Shape, Array]:
             *segment, copy = unravel(jnp.int32(turn), turns)

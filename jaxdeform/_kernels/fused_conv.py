@@ -19,7 +19,7 @@ from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
 from jaxdeform._kernels.teams import Team, only
-from jaxdeform._sampler import WindowSampler
+from jaxdeform._positions import WindowSampler
 
 _TILE = 64
 _WIDTH = 8  # channels a lane: eight lanes make a row of a tile, and a warpgroup a quarter of it

@@ -4,28 +4,21 @@ Each lane works out one sample's corners. Its team then takes the members' sampl
 arithmetic is done once and every read is a whole row.
 """
 
-import operator
-
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._indexing import Index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.samples import Columns, Points, Sample, blend, take_corners
-from jaxdeform._kernels.teams import Team, dot, put_numbers, repeat, total, vector_width
+from jaxdeform._kernels.layouts import Columns
+from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
+from jaxdeform._kernels.teams import dot, repeat
 from jaxdeform._sampler import Sampler
-
-
-def team_for(x: Array, layout: Columns) -> Team:
-    depth = x.shape[-1]
-    return Team.covering(depth, vector_width(x.dtype, depth, layout.block))
 
 
 def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:
     """The weighted samples of `x`, which is `(images, pixels, groups, depth)`."""
-    team = team_for(x, layout)
+    team = layout.team(x)
 
     def gather_columns(lane: Array, x: Ref, points: Points, out: Ref) -> None:
         chunk, index = team.deal(lane)
@@ -58,7 +51,7 @@ def point_gradients(
 
     `with_columns` also returns the columns, which come almost free once the corners are read.
     """
-    team = team_for(x, layout)
+    team = layout.team(x)
 
     def gather_gradients(
         lane: Array, x: Ref, points: Points, cotangent: Ref, out: tuple[Points, Ref]
@@ -81,24 +74,13 @@ def point_gradients(
                 return [dot(incoming, v, start=s) for v, s in zip(values, sums, strict=True)]
 
             sums = repeat(team.chunks, add_chunk, [lanes.zeros()] * len(corners), unroll=2)
-            mine = team.member() == member
-            return [jnp.where(mine, team.sum(s), d) for s, d in zip(sums, dots, strict=True)]
+            return team.sum_into(member, sums, dots)
 
         # The cotangent's dot product with each corner; every gradient is a blend of these.
         dots = [lanes.zeros()] * len(sampler.corners)
         dots = repeat(team.size, step, dots, unroll=1 if team.chunks > 1 else 2)
+        sample.put_gradients(gradients, dots)
 
-        def combine(factors: list[Array]) -> Array:
-            return total(map(operator.mul, dots, factors))
-
-        rank = points.coordinates.shape[-1]
-        slopes = [combine(sample.stencil.slopes(axis, sample.weight)) for axis in range(rank)]
-        put_numbers(gradients.coordinates, sample.valid, lane, slopes)
-        if points.weights is not None:
-            put_numbers(gradients.weights, sample.valid, lane, [combine(sample.stencil.weights())])
-
-    out = (
-        jax.tree.map(jax.ShapeDtypeStruct.like, points._replace(first=None)),
-        jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None,
-    )
+    columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
+    out = points.gradient_types(), columns
     return lanes.run(gather_gradients, (x, points, cotangent), out, lanes=points.count)

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -61,11 +62,13 @@ def run(
     *,
     lanes: int,
     warpgroups: int = 1,
+    zeroed: bool = False,
 ) -> Any:
     """Calls `body(lane, *inputs, outputs)` on refs, with `lane` counting through all blocks.
 
     The last block may count past `lanes`. `inputs` are pytrees of arrays; `outputs` is a pytree of
-    `ShapeDtypeStruct`s, and comes back as arrays. A block's warpgroups share an L1 cache.
+    `ShapeDtypeStruct`s, and comes back as arrays. They start as zeros if `zeroed`. A block's
+    warpgroups share an L1 cache.
     """
 
     @functools.wraps(body)
@@ -73,7 +76,9 @@ def run(
         body((block * warpgroups + warpgroup) * WARPGROUP + iota(), *refs)
 
     blocks = -(-lanes // (warpgroups * WARPGROUP))
-    return run_blocks(numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups)
+    return run_blocks(
+        numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups, zeroed=zeroed
+    )
 
 
 def run_blocks(
@@ -84,6 +89,7 @@ def run_blocks(
     blocks: int,
     warpgroups: int = 1,
     scratch: Sequence[Any] = (),
+    zeroed: bool = False,
 ) -> Any:
     """Calls `body(block, warpgroup, *inputs, outputs, *scratch)` in each block's warpgroups."""
     arrays, in_tree = jax.tree.flatten(inputs)
@@ -101,7 +107,10 @@ def run_blocks(
         trees = *jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs)
         body(block, warpgroup, *trees, *shared)
 
-    kernel = grid(flat_body, body.__name__, types, blocks, warpgroups, scratch)
+    if zeroed:
+        kernel = zeroed_grid(flat_body, body.__name__, types, blocks, warpgroups)
+    else:
+        kernel = grid(flat_body, body.__name__, types, blocks, warpgroups, scratch)
     return jax.tree.unflatten(out_tree, kernel(*arrays))
 
 
@@ -127,6 +136,32 @@ def grid(
         compiler_params=_COMPILER_PARAMS,
         interpret=interpret,
     )
+
+
+def zeroed_grid(
+    body: Callable[..., None],
+    name: str,
+    types: Sequence[jax.ShapeDtypeStruct],
+    blocks: int,
+    warpgroups: int,
+) -> Callable[..., Sequence[Array]]:
+    """`grid`, with outputs that start as zeros."""
+    mesh = plgpu.Mesh(
+        grid=(blocks,), grid_names=("block",), num_threads=warpgroups, thread_name="warpgroup"
+    )
+
+    # On JAX 0.10 only `pl.kernel` can close over refs, and only `plgpu.kernel` takes our scratch.
+    def launch(*arrays: Array) -> list[Array]:
+        outputs = [jax.new_ref(jnp.zeros(t.shape, t.dtype)) for t in types]
+
+        def kernel(*refs: Ref) -> None:
+            body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *outputs)
+
+        kernel.__name__ = name
+        pl.kernel(kernel, (), mesh=mesh, compiler_params=_COMPILER_PARAMS)(*arrays)
+        return [jax.freeze(output) for output in outputs]
+
+    return launch
 
 
 def iota() -> Array:
@@ -181,6 +216,22 @@ def put(ref: Ref, at: Array, values: Array, *, shift: int = 0, where: Array | No
 
     where = at >= 0 if where is None else where
     _per_lane(store, (_Output(ref), at, where, values.astype(ref.dtype)))
+
+
+def add(ref: Ref, at: Array, values: Array) -> None:
+    """ref.reshape(-1, width)[at] += values, in float32, atomically and in no fixed order."""
+    most = VECTOR_BYTES if capability() >= (9, 0) else 4
+
+    def reduce(ref: ir.Value, at: ir.Value, where: ir.Value, register: ir.Value) -> None:
+        for access in _Access.all(ref, at, 0, register.type, most):
+            suffix = access.suffix.replace("b32", "f32")
+            _asm(
+                f"@$1 red.relaxed.gpu.global.add{suffix} [$0], {access.slots(2)};",
+                operands=[access.address, *_elements(where), *access.words_of(register)],
+                side_effects=True,
+            )
+
+    _per_lane(reduce, (_Output(ref), at, at >= 0, values))
 
 
 def widen(values: Array) -> Array:
@@ -324,30 +375,31 @@ def _per_lane(
 
 
 class _Access:
-    """One load or store instruction's share of a lane's vector: at most 16 bytes."""
+    """One instruction's share of a lane's vector: as much as stays aligned, up to 16 bytes."""
 
-    def __init__(self, address: ir.Value, bits: int, part: int) -> None:
-        self.bits, self.words = min(bits, 32), min(max(bits // 32, 1), 4)
+    def __init__(self, address: ir.Value, size: int, part: int) -> None:
+        self.bits, self.words = min(8 * size, 32), max(size // 4, 1)
         self.suffix = f".v{self.words}.b32" if self.words > 1 else f".b{self.bits}"
-        self.address = _advance(address, mgpu.c(part, _int(32)), VECTOR_BYTES)
+        self.address = utils.getelementptr(address, [part * size], _int(8))
         self._first = part * self.words
 
     @classmethod
-    def all(cls, ref: ir.Value, at: ir.Value, shift: int, register: ir.Type) -> list["_Access"]:
-        bits = utils.bitwidth(register)
-        address = _advance(utils.memref_ptr(ref), _elements(at)[0], bits // 8)
-        address = _advance(address, mgpu.c(shift, _int(64)), bits // 8)
-        return [cls(address, bits, part) for part in range(max(bits // 128, 1))]
+    def all(
+        cls, ref: ir.Value, at: ir.Value, shift: int, register: ir.Type, most: int = VECTOR_BYTES
+    ) -> list["_Access"]:
+        size = _bits(register) // 8
+        address = utils.memref_ptr(ref)
+        for count in arith.extsi(_int(64), _elements(at)[0]), mgpu.c(shift, _int(64)):
+            offset = arith.muli(count, mgpu.c(size, _int(64)))
+            address = utils.getelementptr(address, [offset], _int(8))
+        each = math.gcd(size, most)
+        return [cls(address, each, part) for part in range(size // each)]
 
     def slots(self, first: int) -> str:
         return "{" + ", ".join(f"${first + k}" for k in range(self.words)) + "}"
 
     def words_of(self, register: ir.Value) -> list[ir.Value]:
         return _words(register, self.bits)[self._first : self._first + self.words]
-
-
-def _advance(address: ir.Value, count: ir.Value, size: int) -> ir.Value:
-    return utils.getelementptr(address, [count], ir.Type.parse(f"!llvm.array<{size} x i8>"))
 
 
 def _asm(
@@ -399,13 +451,18 @@ def _int(bits: int) -> ir.Type:
     return ir.IntegerType.get_signless(bits)
 
 
+def _bits(register: ir.Type) -> int:
+    register = ir.VectorType(register)
+    return register.shape[0] * utils.bitwidth(register.element_type)
+
+
 def _elements(register: ir.Value) -> list[ir.Value]:
     (count,) = ir.VectorType(register.type).shape
     return [vector.extract(register, [], ir.DenseI64ArrayAttr.get([k])) for k in range(count)]
 
 
 def _words(register: ir.Value, bits: int) -> list[ir.Value]:
-    count = utils.bitwidth(register.type) // bits
+    count = _bits(register.type) // bits
     return _elements(vector.bitcast(ir.VectorType.get((count,), _int(bits)), register))
 
 

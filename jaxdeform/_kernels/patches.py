@@ -6,6 +6,7 @@ import math
 from jax import Array
 
 from jaxdeform._indexing import Shape, cdiv, unravel
+from jaxdeform._kernels.lanes import WARPGROUP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,3 +31,21 @@ class Patches:
         """The row-major index, through all images, of the `index`-th pixel in this order."""
         strip, column, row = unravel(index, (-1, self.length, self.height))
         return (strip * self.height + row) * self.length + column
+
+    def deal(self, lane: Array, pixel_lanes: int, warpgroups: int) -> tuple[Array, Array]:
+        """Splits a launch's lane into a pixel, and one of the `pixel_lanes` that each pixel has.
+
+        A block takes the same cache line of channels from as many pixels as it can.
+        """
+        line, pixels = _block_shape(pixel_lanes, warpgroups)
+        patch, part, index, within = unravel(lane, (-1, pixel_lanes // line, pixels, line))
+        return self.pixel(patch * pixels + index), part * line + within
+
+    def lanes_to_deal(self, pixel_lanes: int, warpgroups: int) -> int:
+        _, pixels = _block_shape(pixel_lanes, warpgroups)
+        return cdiv(self.size, pixels) * pixels * pixel_lanes
+
+
+def _block_shape(pixel_lanes: int, warpgroups: int) -> tuple[int, int]:
+    line = math.gcd(pixel_lanes, 8)
+    return line, warpgroups * WARPGROUP // line

@@ -1,16 +1,18 @@
-"""What the sampling kernels share: reading a sample, blending its corners, finding its row."""
+"""What the sampling kernels share: reading a sample, blending its corners, its gradients."""
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
-from jaxdeform._indexing import Shape, ravel, split_index
+from jaxdeform._indexing import Shape, ravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.teams import Team, only, scaled, take_numbers, total
+from jaxdeform._kernels.teams import Team, only, put_numbers, scaled, take_numbers, total
 from jaxdeform._sampler import Sampler, Stencil
 
 
@@ -28,6 +30,9 @@ class Points(NamedTuple):
     @property
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
+
+    def gradient_types(self) -> "Points":
+        return jax.tree.map(jax.ShapeDtypeStruct.like, self._replace(first=None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Sample:
         point: Array,
     ) -> "Sample":
         shape, rank = points.shape, points.coordinates.shape[-1]
-        valid = (image < shape[0]) & (group < shape[2])
+        valid = (image < shape[0]) & (group < shape[2]) & (point < shape[3])
         index = ravel((image, query, group, point), shape)
         coordinates = take_numbers(points.coordinates, valid, index, rank)
         weight: Array | float = 1.0
@@ -77,44 +82,17 @@ class Sample:
     def weights(self) -> list[Array]:
         return self.stencil.weights(self.weight)
 
+    def put_gradients(self, out: Points, dots: Sequence[Array]) -> None:
+        """Writes the sample's gradients, from the dot product of its cotangent with each corner."""
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    """Samples laid out as `(images, queries, blocks, points, channels / blocks)`.
+        def combine(factors: Sequence[Array]) -> Array:
+            return total(map(operator.mul, dots, factors))
 
-    There is one block, or a whole number of them for each group of channels.
-    """
-
-    channels: int
-    blocks: int
-
-    @property
-    def block(self) -> int:
-        return self.channels // self.blocks
-
-    def shape(self, points: Points) -> Shape:
-        images, queries, _, taps = points.shape
-        return images, queries, self.blocks, taps, self.block
-
-    def row(self, sample: Sample, width: int) -> Array:
-        """Where a sample's row starts, in vectors of `width` channels."""
-        _, queries, groups, taps = sample.shape
-        depth = self.channels // groups
-        group_step = depth if self.blocks == 1 else depth * taps
-        return only(
-            sample.valid,
-            (sample.image * queries + sample.query) * (taps * self.channels // width)
-            + sample.group * (group_step // width)
-            + sample.point * (self.block // width),
-        )
-
-    def offset(self, points: Points, column: Array, width: int) -> Array:
-        """How far a row's `column`-th vector is from its start."""
-        _, _, groups, taps = points.shape
-        if self.blocks <= groups:
-            return column
-        block, within = split_index(column, self.block // width)
-        return block * (taps * self.block // width) + within
+        index = ravel((self.image, self.query, self.group, self.point), self.shape)
+        slopes = [combine(self.stencil.slopes(a, self.weight)) for a in range(self.sampler.rank)]
+        put_numbers(out.coordinates, self.valid, index, self.sampler.reorder(slopes))
+        if out.weights is not None:
+            put_numbers(out.weights, self.valid, index, [combine(self.stencil.weights())])
 
 
 def take_corners(x: Ref, team: Team, corners: Sequence[Array], column: Array) -> list[Array]:

@@ -20,14 +20,15 @@ from jax.typing import DTypeLike
 from jaxdeform._indexing import Index, cdiv, pick, ravel, split_index, starts, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.buckets import Buckets, sort_samples
-from jaxdeform._kernels.gather import team_for
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._kernels.layouts import Layout
 from jaxdeform._kernels.patches import Patches
-from jaxdeform._kernels.samples import Columns, Points
+from jaxdeform._kernels.samples import Points
 from jaxdeform._kernels.teams import Team, only, repeat, scaled
 from jaxdeform._sampler import Sampler
 
 _ROWS_IN_FLIGHT = 4
+_WARPGROUPS = 1
 
 
 class _Span(NamedTuple):
@@ -46,14 +47,15 @@ class _Table(NamedTuple):
 
 
 def image_gradient(
-    sampler: Sampler, x: Array, points: Points, layout: Columns, cotangent: Array, dtype: DTypeLike
+    sampler: Sampler, x: Array, points: Points, layout: Layout, cotangent: Array, dtype: DTypeLike
 ) -> Array:
     """The gradient to `x`, of which only the shape is used, from the cotangent of the samples."""
     images, queries, groups, taps = points.shape
-    team, corners = team_for(x, layout), len(sampler.corners)
+    team, corners = layout.team(x), len(sampler.corners)
     # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket: balance the two.
     run = max(32, pl.next_power_of_2(math.isqrt(queries * taps)) // 2)
-    patches = Patches.over(images, sampler.image, height=4)
+    image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
+    patches, pixel_lanes = Patches.over(images, image, height=4), groups * team.chunks * team.size
     buckets = sort_samples(sampler, points, layout, team.width)
 
     def entry_table(buckets: Buckets, cotangent: Ref, column: Array) -> _Table:
@@ -83,9 +85,9 @@ def image_gradient(
         team.put(sums, at, column, values)
 
     def sum_pixels(lane: Array, buckets: Buckets, cotangent: Ref, sums: Ref, out: Ref) -> None:
-        chunk, index = team.deal(lane)
-        index, group = split_index(split_index(index, team.size)[0], groups)
-        image, pixel = split_index(patches.pixel(index), sampler.pixels)
+        pixel, row_lane = patches.deal(lane, pixel_lanes, _WARPGROUPS)
+        image, pixel = split_index(pixel, sampler.pixels)
+        group, chunk, _ = unravel(row_lane, (groups, team.chunks, team.size))
         column, valid = team.column(chunk), image < images
         runs, rests = [], []
         for cell, corner in sampler.cells_around(pixel):
@@ -109,8 +111,10 @@ def image_gradient(
     count = slots * corners * team.chunks * team.size
     sums = lanes.run(sum_runs, (buckets, cotangent), sums, lanes=count)
     out = jax.ShapeDtypeStruct(x.shape, dtype)
-    count = team.lanes_to_deal(patches.size * groups * team.size)
-    return lanes.run(sum_pixels, (buckets, cotangent, sums), out, lanes=count)
+    count = patches.lanes_to_deal(pixel_lanes, _WARPGROUPS)
+    return lanes.run(
+        sum_pixels, (buckets, cotangent, sums), out, lanes=count, warpgroups=_WARPGROUPS
+    )
 
 
 def _add_spans(team: Team, table: _Table, spans: Sequence[_Span], values: Array) -> Array:

@@ -69,6 +69,7 @@ class Slide:
         window, axis = self.window, self.axis
         block, phase = split_index(tile, self._phases)
         target = block * (self.tile * self._spacing) + phase
+        tap: Index
         if self.transposed:
             source, tap = window.cover(axis, target, segment * self.segment)
             steps = window.dilation[axis] // self._common, -window.strides[axis] // self._common

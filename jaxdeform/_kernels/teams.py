@@ -84,6 +84,14 @@ class Team:
             number += lanes.swap(number, 1 << bit)
         return number
 
+    def sum_into(self, member: Index, terms: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+        """The team's sums of `terms` in one member, while the others keep `old`."""
+        mine = self.member() == member
+        return [jnp.where(mine, self.sum(t), o) for t, o in zip(terms, old, strict=True)]
+
+    def add(self, ref: Ref, at: Array, column: Array, values: Array) -> None:
+        lanes.add(ref, self._within_row(at, column), values)
+
     def _within_row(self, at: Array, column: Array) -> Array:
         return at if self.vectors % self.size == 0 else only(column < self.vectors, at)
 

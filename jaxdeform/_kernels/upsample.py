@@ -59,7 +59,7 @@ class _Boxes:
             for n, out in zip(image, size, strict=True)
         ]
 
-    def places(self, lane: Array, edges: Any) -> Callable[[Index], dict[str, Array]]:
+    def places(self, lane: Array, edges: Any) -> Callable[[Index], dict[str, Any]]:
         """The `at` and `where` of the `i`-th pixel in a lane's box."""
         image, *pixel, vector = unravel(lane, self._source)
         spans = [
@@ -67,7 +67,7 @@ class _Boxes:
             for p, n, e in zip(pixel, self._largest, edges, strict=True)
         ]
 
-        def place(i: Index) -> dict[str, Array]:
+        def place(i: Index) -> dict[str, Any]:
             steps = unravel(jnp.int32(i), self._largest)
             target = [start + step for (start, _), step in zip(spans, steps, strict=True)]
             inside = [end is None or t < end for t, (_, end) in zip(target, spans, strict=True)]

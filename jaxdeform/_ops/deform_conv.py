@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdeform import _checks, _launch
-from jaxdeform._kernels import fused_conv, gather, scatter
+from jaxdeform._indexing import Shape
+from jaxdeform._kernels import fused_conv, gather
 from jaxdeform._kernels.buckets import scratch_per_sample
-from jaxdeform._kernels.samples import Columns, Points
+from jaxdeform._kernels.layouts import Columns
+from jaxdeform._kernels.samples import Points
 from jaxdeform._op import Implementation, Op, add_bias
+from jaxdeform._ops.sampling import SamplingOp, arrange_window, image_gradient
 from jaxdeform._pieces import in_pieces
-from jaxdeform._sampler import Border, WindowSampler
+from jaxdeform._positions import WindowSampler
+from jaxdeform._sampler import Border
 from jaxdeform._window import Padding, Steps, Window, window_size
 
 # The columns and the sort of as many whole images as fit in this are in memory at once.
@@ -58,7 +62,8 @@ def deform_conv(
         mmcv, detectron2 and Paddle, and "caffe" that of the 2017 layers.
       precision: of the matrix products, as in `jax.lax.dot`.
       implementation: "pallas", "xla", or None for the kernels wherever they run.
-      reproducible: False allows atomics where they are faster. This op uses none.
+      reproducible: False allows atomics where they are faster, so that the gradient to `x` may
+        differ in its last bits from run to run.
 
     Returns:
       `(..., *out, F)`, in the promoted dtype of `x` and `kernel`.
@@ -68,7 +73,6 @@ def deform_conv(
       >>> jd.deform_conv(x, jnp.full((4, 1), 0.5), jnp.ones((1, 1, 1))).ravel().tolist()
       [0.5, 1.5, 2.5, 1.5]
     """
-    del reproducible
     x, kernel = _checks.floating("x", x), _checks.kernel(kernel)
     *size, group_channels, features = kernel.shape
     _, image, channels = _checks.image(x, len(size))
@@ -83,7 +87,7 @@ def deform_conv(
     _checks.implementation(implementation)
     # The kernels are traced late, when a `default_matmul_precision` block may have ended.
     precision = precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
-    op = DeformConv(sampler, groups, channels // group_channels, precision)
+    op = DeformConv(sampler, bool(reproducible), groups, channels // group_channels, precision)
     return _deform_conv(op, implementation, x, offset, kernel, mask, _checks.bias(bias, features))
 
 
@@ -117,26 +121,24 @@ def deform_im2col(
       >>> jd.deform_im2col(x, offset, kernel_size=(2,), padding="VALID")[..., 0].tolist()
       [[10.0, 20.0], [30.0, 20.0]]
     """
-    del reproducible
     x, size = _checks.floating("x", x), window_size("kernel_size", kernel_size)
     batch, image, _ = _checks.image(x, len(size))
     window = Window.of(image, size, strides, padding, kernel_dilation)
-    sampler, groups, offset, mask = _check_samples(window, border, x, offset, mask)
+    sampler, _, offset, mask = _check_samples(window, border, x, offset, mask)
     _checks.implementation(implementation)
-    return _launch.call(DeformIm2col(sampler, groups), implementation, len(batch), x, offset, mask)[
-        0
-    ]
+    return _launch.call(
+        DeformIm2col(sampler, bool(reproducible)), implementation, len(batch), x, offset, mask
+    )[0]
 
 
 def _check_samples(
     window: Window, border: Border, x: Array, offset: ArrayLike, mask: ArrayLike | None
 ) -> tuple[WindowSampler, int, Array, Array | None]:
-    _checks.one_of("border", border, get_args(Border))
     offset = _checks.floating("offset", offset)
     groups = _checks.offset_groups(window, x, offset, window.taps)
     if mask is not None:
         mask = _checks.tap_weights("mask", mask, offset, window.rank)
-    return WindowSampler(window.image, border, window), groups, offset, mask
+    return WindowSampler.over(window, border), groups, offset, mask
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -156,47 +158,25 @@ def _deform_conv(
 
 
 @dataclasses.dataclass(frozen=True)
-class _WindowOp(Op):
+class DeformIm2col(SamplingOp):
     sampler: WindowSampler
-    groups: int
 
-    def arrange(self, x: Array, offset: Array, mask: Array | None) -> tuple[Array, Points]:
-        """Flattens the spatial axes and splits off the groups, as the sampler wants them."""
-        window = self.sampler.window
-        batch = x.shape[: -window.rank - 1]
-        shape = (*batch, math.prod(window.output), self.groups, window.taps)
-        weights = None if mask is None else mask.reshape(shape)
-        x = x.reshape(*batch, self.sampler.pixels, self.groups, -1)
-        return x, Points(offset.reshape(*shape, window.rank), weights)
-
-
-@dataclasses.dataclass(frozen=True)
-class DeformIm2col(_WindowOp):
     name = "deform_im2col"
 
-    def xla(self, x: Array, offset: Array, mask: Array | None = None) -> list[Array]:
-        x, points = self.arrange(x, offset, mask)
-        samples = self.sampler.sample(x, points.coordinates, points.weights).astype(x.dtype)
-        return [samples.swapaxes(1, 2).reshape(*offset.shape[:-1], self.sampler.window.taps, -1)]
+    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
+        return arrange_window(self.sampler, x, coordinates, weights)
 
-    def forward(self, x: Array, offset: Array, mask: Array | None = None) -> list[Array]:
-        layout = Columns(x.shape[-1], blocks=1)
-        return [gather.columns(self.sampler, *self.arrange(x, offset, mask), layout)]
-
-    def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array | None]:
-        x, offset, mask, *_ = *operands, None
-        task = self.sampler, *self.arrange(x, offset, mask), Columns(x.shape[-1], 1), cotangents[0]
-        dx = scatter.image_gradient(*task, x.dtype) if wanted[0] else None
-        dpoints = gather.point_gradients(*task)[0] if any(wanted[1:]) else Points(None, None)
-        return [dx, dpoints.coordinates, dpoints.weights]
+    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
+        return *coordinates.shape[:-1], self.sampler.points, x.shape[-1]
 
 
 @dataclasses.dataclass(frozen=True)
-class DeformConv(_WindowOp):
+class DeformConv(Op):
     """Columns times a matrix. The columns are in blocks of channels that no group splits."""
 
+    sampler: WindowSampler
+    reproducible: bool
+    groups: int
     weight_groups: int
     precision: Any
 
@@ -205,7 +185,7 @@ class DeformConv(_WindowOp):
 
     def xla(self, x: Array, offset: Array, kernel: Array, mask: Array | None = None) -> list[Array]:
         layout = self._layout(x)
-        x, points = self.arrange(x, offset, mask)
+        x, points = arrange_window(self.sampler, x, offset, mask)
         samples = self.sampler.sample(x, points.coordinates, points.weights).astype(x.dtype)
         columns = samples.reshape(*samples.shape[:3], -1, layout.block).swapaxes(2, 3)
         columns = columns.reshape(len(columns), self.weight_groups, -1)
@@ -216,7 +196,7 @@ class DeformConv(_WindowOp):
         self, x: Array, offset: Array, kernel: Array, mask: Array | None = None
     ) -> list[Array]:
         layout, matrix = self._layout(x), self._matrix(kernel)
-        x, points = self.arrange(x, offset, mask)
+        x, points = arrange_window(self.sampler, x, offset, mask)
         _, queries, _, taps = points.shape
         if self.weight_groups == 1 and fused_conv.suits(x, queries, kernel.shape[-1]):
             kernel = kernel.reshape(taps, *kernel.shape[-2:])
@@ -236,7 +216,7 @@ class DeformConv(_WindowOp):
         x, offset, kernel, mask, *_ = *operands, None
         want_x, want_offset, want_kernel, *want_mask = wanted
         layout, matrix = self._layout(x), self._matrix(kernel)
-        x, points = self.arrange(x, offset, mask)
+        x, points = arrange_window(self.sampler, x, offset, mask)
 
         def chunk(x: Array, points: Points, dy: Array) -> tuple[Points, Array | None, Array | None]:
             dy, task = self._rows(dy), (self.sampler, x, points, layout)
@@ -244,7 +224,7 @@ class DeformConv(_WindowOp):
             dx, dpoints, dmatrix, columns = None, Points(None, None), None, None
             if want_x:
                 dtype = x.dtype if points.first is None else jnp.float32  # bands are summed
-                dx = scatter.image_gradient(*task, dcolumns, dtype)
+                dx = image_gradient(*task, dcolumns, dtype, self.reproducible)
             if want_offset or any(want_mask):
                 dpoints, columns = gather.point_gradients(*task, dcolumns, with_columns=want_kernel)
             if want_kernel:

@@ -25,8 +25,7 @@ class DeformConv(nn.Module):
       modulated: whether to predict a mask too (DCNv2), or offsets alone (DCNv1).
       mask_scale: the mask is `mask_scale * sigmoid(predicted)`.
       max_offset: if set, the offsets are `max_offset * tanh(predicted)`.
-      border: as in `jaxdeform.deform_conv`.
-      implementation: as in `jaxdeform.deform_conv`.
+      border: it, `implementation` and `reproducible` are as in `jaxdeform.deform_conv`.
 
     Example:
       >>> layer = jd.linen.DeformConv(features=16, kernel_size=(3, 3), strides=2)
@@ -53,6 +52,7 @@ class DeformConv(nn.Module):
     kernel_init: Initializer = nn.linear.default_kernel_init
     bias_init: Initializer = nn.initializers.zeros_init()
     implementation: Implementation = None
+    reproducible: bool = True
 
     @nn.compact
     def __call__(
@@ -115,4 +115,5 @@ class DeformConv(nn.Module):
             border=self.border,
             precision=self.precision,
             implementation=self.implementation,
+            reproducible=self.reproducible,
         )

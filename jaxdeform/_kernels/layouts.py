@@ -1,0 +1,79 @@
+"""Where a sample's row of channels is in an op's output, and so in its cotangent."""
+
+import dataclasses
+
+from jax import Array
+
+from jaxdeform._indexing import Shape, ravel, split_index
+from jaxdeform._kernels import lanes
+from jaxdeform._kernels.samples import Points, Sample
+from jaxdeform._kernels.teams import Team, only, vector_width
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A row for each sample: `(images, queries, blocks, points, channels / blocks)`.
+
+    There is one block, or a whole number of them for each group of channels.
+    """
+
+    channels: int
+    blocks: int
+
+    @property
+    def block(self) -> int:
+        return self.channels // self.blocks
+
+    def team(self, x: Array) -> Team:
+        return _team(x, min(self.block, x.shape[-1]))
+
+    def shape(self, points: Points) -> Shape:
+        images, queries, _, taps = points.shape
+        return images, queries, self.blocks, taps, self.block
+
+    def row(self, sample: Sample, width: int) -> Array:
+        """Where a sample's row starts, in vectors of `width` channels."""
+        _, queries, groups, taps = sample.shape
+        depth = self.channels // groups
+        group_step = depth if self.blocks == 1 else depth * taps
+        return only(
+            sample.valid,
+            (sample.image * queries + sample.query) * (taps * self.channels // width)
+            + sample.group * (group_step // width)
+            + sample.point * (self.block // width),
+        )
+
+    def offset(self, points: Points, column: Array, width: int) -> Array:
+        """How far a row's `column`-th vector is from its start."""
+        _, _, groups, taps = points.shape
+        if self.blocks <= groups:
+            return column
+        block, within = split_index(column, self.block // width)
+        return block * (taps * self.block // width) + within
+
+
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """One row for all the points of a query's group: `(images, queries, groups, depth)`."""
+
+    depth: int
+
+    def team(self, x: Array) -> Team:
+        return _team(x, self.depth)
+
+    def row(self, sample: Sample, width: int) -> Array:
+        row = ravel((sample.image, sample.query, sample.group), sample.shape[:3])
+        return only(sample.valid, row * (self.depth // width))
+
+    def offset(self, points: Points, column: Array, width: int) -> Array:
+        return column
+
+
+Layout = Columns | Sums
+
+
+def _team(x: Array, together: int) -> Team:
+    """The team for rows of `x` of which `together` channels are side by side in the layout."""
+    # A few channels, such as RGB, go to one lane even if they take several accesses.
+    few = together * x.dtype.itemsize <= lanes.VECTOR_BYTES
+    return Team.covering(x.shape[-1], together if few else vector_width(x.dtype, together))

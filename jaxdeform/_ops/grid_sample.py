@@ -1,0 +1,79 @@
+"""torch's `grid_sample`, channels last."""
+
+import dataclasses
+import math
+from typing import Any, Literal, get_args
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdeform import _checks, _launch
+from jaxdeform._indexing import Shape
+from jaxdeform._kernels.samples import Points
+from jaxdeform._op import Implementation
+from jaxdeform._ops.sampling import SamplingOp
+from jaxdeform._positions import GridSampler, PaddingMode
+
+Mode = Literal["bilinear", "nearest"]
+
+
+def grid_sample(
+    x: ArrayLike,
+    grid: ArrayLike,
+    *,
+    mode: Mode = "bilinear",
+    padding_mode: PaddingMode = "zeros",
+    align_corners: bool = False,
+    implementation: Implementation = None,
+    reproducible: bool = True,
+) -> Array:
+    """Reads an image, or a volume, at the positions in `grid`.
+
+    Args:
+      x: `(..., H, W, C)` or `(..., D, H, W, C)`.
+      grid: `(..., *out, 2)` as (x, y), or `(..., *out, 3)` as (x, y, z), from -1 to 1. It has as
+        many axes as `x`. Keep it in float32.
+      mode: "bilinear", or "nearest", which rounds ties to even.
+      padding_mode: what lies outside: "zeros", the nearest pixel ("border"), or a "reflection".
+      align_corners: whether -1 and 1 are the outer pixels' centres, or their outer edges.
+      implementation: it and `reproducible` are as in `deform_conv`.
+
+    Returns:
+      `(..., *out, C)`, in the dtype of `x`.
+
+    Example:
+      >>> x = jnp.array([[0.0, 1.0], [2.0, 3.0]])[..., None]
+      >>> grid = jnp.array([[[0.0, 0.0], [1.0, -1.0]]])
+      >>> jd.grid_sample(x, grid, align_corners=True).ravel().tolist()
+      [1.5, 1.0]
+    """
+    x, grid = _checks.floating("x", x), _checks.floating("grid", grid)
+    _checks.one_of("mode", mode, get_args(Mode))
+    _checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
+    _checks.implementation(implementation)
+    if grid.shape[-1:] not in ((2,), (3,)):
+        raise ValueError(f"grid must end in an axis of 2 or 3, but its shape is {grid.shape}.")
+    batch, image, _ = _checks.image(x, grid.shape[-1])
+    if grid.ndim != x.ndim or grid.shape[: len(batch)] != batch:
+        raise ValueError(
+            f"grid must have x's batch axes {batch}, then {len(image)} output axes, then the "
+            f"coordinates. Got x {x.shape}, grid {grid.shape}."
+        )
+    sampler = GridSampler((image,), "zeros", mode == "bilinear", padding_mode, bool(align_corners))
+    return _launch.call(
+        GridSample(sampler, bool(reproducible)), implementation, len(batch), x, grid
+    )[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class GridSample(SamplingOp):
+    name = "grid_sample"
+
+    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
+        rank = self.sampler.rank
+        batch, queries = x.shape[: -rank - 1], math.prod(coordinates.shape[-rank - 1 : -1])
+        x = x.reshape(*batch, self.sampler.pixels, 1, -1)
+        return x, Points(coordinates.reshape(*batch, queries, 1, 1, rank), None)
+
+    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
+        return *coordinates.shape[:-1], x.shape[-1]

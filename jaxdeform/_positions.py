@@ -1,0 +1,115 @@
+"""Where each op's samples fall: the one thing in which the sampling ops differ."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdeform import _checks
+from jaxdeform._indexing import pick, starts, unravel
+from jaxdeform._sampler import Axis, Border, Sampler, bounded, split
+from jaxdeform._window import Window
+
+PaddingMode = Literal["zeros", "border", "reflection"]
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowSampler(Sampler):
+    """Coordinates are offsets in pixels from the taps of a sliding window."""
+
+    window: Window
+    scale: float  # stretches the taps and their offsets about the window's centre
+    remove_center: bool
+
+    @classmethod
+    def over(
+        cls, window: Window, border: Border, scale: float = 1.0, remove_center: bool = False
+    ) -> "WindowSampler":
+        _checks.one_of("border", border, get_args(Border))
+        if remove_center and (window.taps % 2 == 0 or window.taps == 1):
+            raise ValueError(
+                f"remove_center needs odd sizes and more than one tap, but kernel_size is "
+                f"{window.size}."
+            )
+        return cls((window.image,), border, True, window, float(scale), bool(remove_center))
+
+    @property
+    def points(self) -> int:
+        return self.window.taps - self.remove_center
+
+    def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
+        window = self.window
+        if self.remove_center:
+            point = jnp.where(point >= window.taps // 2, point + 1, point)
+        outputs, taps = unravel(query, window.output), unravel(point, window.size)
+        axes = []
+        for axis, offset in enumerate(coordinates):
+            if self.scale != 1:
+                from_centre = taps[axis] * window.dilation[axis] - window.centre[axis]
+                stretch = (self.scale - 1) * from_centre.astype(offset.dtype)
+                offset = self.scale * offset + stretch
+            # Split before adding the pixel's index, which would cost the fraction its low bits.
+            whole, fraction = split(offset)
+            low = whole + window.position(axis, outputs[axis], taps[axis])
+            axes.append(Axis(low, fraction, self.scale, window.image[axis]))
+        return axes
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelSampler(Sampler):
+    """Coordinates run from 0 to 1 between the outer edges of a level."""
+
+    points: tuple[int, ...]  # on each level
+
+    x_first = True
+
+    def on_level(self, point: Array, values: Sequence[Any]) -> Any:
+        return pick(point, starts(self.points), values)
+
+    def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
+        axes = []
+        for location, sizes in zip(coordinates, zip(*self.levels, strict=True), strict=True):
+            size = self.on_level(point, sizes)
+            scale = jnp.asarray(size, location.dtype)
+            if self.linear:
+                axes.append(Axis(*split(location * scale - 0.5), scale, size))
+            else:
+                low, fraction = split(jnp.clip(location * scale + 0.5, 0, scale - 1))
+                axes.append(Axis(low, 0 * fraction, 0.0, size))  # which keeps a NaN
+        return axes
+
+
+@dataclasses.dataclass(frozen=True)
+class GridSampler(Sampler):
+    """Coordinates run from -1 to 1 between the outer pixels' edges, or their centres."""
+
+    padding_mode: PaddingMode
+    align_corners: bool
+
+    x_first = True
+
+    def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
+        return list(map(self._axis, coordinates, self.levels[0]))
+
+    def _axis(self, coordinate: Array, size: int) -> Axis:
+        span = size - 1 if self.align_corners else size
+        slope: Any = span / 2
+        position = bounded(coordinate) * slope + (size - 1) / 2
+        if self.padding_mode == "reflection" and span:
+            edge = 0 if self.align_corners else -0.5
+            flips, rest = split(abs(position - edge) / span)
+            odd = (flips & 1) == 1
+            slope = jnp.where(odd != (position < edge), -slope, slope).astype(position.dtype)
+            # Inside the image, dividing and multiplying again must not move a whole position.
+            rest = jnp.where(flips == 0, abs(position - edge), rest * span)
+            position = edge + jnp.where(odd, span - rest, rest)
+        if self.padding_mode != "zeros":
+            slope = slope * ((position > 0) & (position < size - 1)).astype(position.dtype)
+            position = jnp.clip(position, 0, size - 1)
+        low, fraction = split(position)
+        if self.linear:
+            return Axis(low, fraction, slope, size)
+        up = (fraction > 0.5) | ((fraction == 0.5) & ((low & 1) == 1))
+        return Axis(jnp.where(up, low + 1, low), 0 * fraction, 0.0, size)  # which keeps a NaN

@@ -1,0 +1,128 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxdeform as jd
+from tests.harness import (
+    IMAGE_KERNELS,
+    bf16,
+    check,
+    check_large,
+    f16,
+    f32,
+    kernels_of_both_passes,
+    needs_gpu,
+    normal,
+    off_the_grid,
+    torch_oracle,
+    with_gradients,
+)
+
+
+def inputs(shape, out, dtype=f32, align_corners=False, **_):
+    sizes = np.array(shape[-2:0:-1])
+    positions = off_the_grid((shape[0], *out, len(out)), sizes, margin=2 * sizes)
+    grid = (positions - (sizes - 1) / 2) * 2 / np.maximum(sizes - align_corners, 1)
+    return {"x": normal(0, shape, dtype), "grid": grid.astype(f32)}
+
+
+def options(mode="bilinear", padding_mode="zeros", align_corners=False):
+    return {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "more"),
+    [
+        ((2, 5, 7, 3), bf16, options()),
+        ((2, 5, 7, 16), f16, options(padding_mode="border", align_corners=True)),
+        ((2, 4, 3, 5, 2), f32, options(padding_mode="reflection")),
+        ((2, 1, 6, 5), f32, options(padding_mode="reflection", align_corners=True)),
+        ((2, 3, 4, 5, 1), f32, options("nearest", align_corners=True)),
+        ((2, 5, 7, 3), f32, options("nearest", "reflection")),
+    ],
+)
+def test_matches_torch(shape, dtype, more, implementation):
+    functional = pytest.importorskip("torch.nn.functional")
+
+    def torch(x, grid):
+        return functional.grid_sample(x.movedim(-1, 1), grid, **more).movedim(1, -1)
+
+    function = functools.partial(jd.grid_sample, **more, implementation=implementation)
+    check(function, torch_oracle(torch), inputs(shape, (9, 11, 2)[: len(shape) - 2], dtype, **more))
+
+
+@pytest.mark.parametrize(
+    ("more", "values", "slopes"),
+    [
+        (options(), [0, 5, 10, 15, 20, 30, 40, 20], [0, 10, 10, 10, 20, 20, -40, -40]),
+        (options("nearest"), [0, 10, 10, 10, 20, 40, 40, 40], [0] * 8),
+        (
+            options("bilinear", "border"),
+            [10, 10, 10, 15, 20, 30, 40, 40],
+            [0, 0, 0, 10, 20, 20, 0, 0],
+        ),
+        (
+            options("bilinear", "reflection"),
+            [30, 15, 10, 15, 20, 30, 40, 30],
+            [-20, -10, 0, 10, 20, 20, 0, -20],
+        ),
+    ],
+)
+def test_worked_values_on_a_row(more, values, slopes, implementation):
+    """With aligned corners and three pixels, a grid coordinate is the position less one."""
+    positions = np.array([-1.5, -0.5, 0, 0.5, 1, 1.5, 2, 2.5], f32)
+    arrays = {"x": np.array([10, 20, 40], f32).reshape(1, 3, 1)}
+    arrays["grid"] = np.stack([positions - 1, 0 * positions], -1)[None]
+    more = {**more, "align_corners": True, "implementation": implementation}
+    y, gradients = with_gradients(functools.partial(jd.grid_sample, **more))(
+        arrays, jnp.ones((1, 8, 1))
+    )
+    assert_array_equal([y.ravel(), gradients["grid"][0, :, 0]], [values, slopes])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize(("padding_mode", "far"), [("zeros", 0), ("border", 1), ("reflection", 1)])
+def test_huge_positions_and_nan(mode, padding_mode, far, implementation):
+    grid = jnp.array([[[np.inf, 0], [0, -np.inf], [1e20, -3e9], [np.nan, 0], [0, 0]]], f32)
+    more = options(mode, padding_mode) | {"implementation": implementation}
+    assert_array_equal(
+        jd.grid_sample(jnp.ones((4, 3, 1)), grid, **more).ravel(), [far] * 3 + [np.nan, 1]
+    )
+
+
+def test_the_hessian(implementation):
+    x = jnp.array([[0.0, 0.0], [0.0, 1.0]])[..., None]
+
+    def value(point):
+        options = {"align_corners": True, "implementation": implementation}
+        return jd.grid_sample(x, point[None, None], **options).sum()
+
+    hessian = jax.jit(jax.jacrev(jax.grad(value)))(jnp.array([0.1, 0.2]))
+    assert_allclose(hessian, [[0, 0.25], [0.25, 0]], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "more", [options(), options("nearest", "border"), options("bilinear", "reflection")]
+)
+def test_both_passes_lower_to_mosaic_kernels(more):
+    arrays = inputs((2, 4, 5, 6, 3), (3, 3, 3), bf16)
+    found = kernels_of_both_passes(functools.partial(jd.grid_sample, **more), arrays)
+    assert found == sorted(["gather_columns", "gather_gradients", *IMAGE_KERNELS])
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype", "more"),
+    [
+        ((3, 300, 301, 3), bf16, options()),
+        ((2, 45, 81, 64), f16, options(padding_mode="border")),
+        ((2, 17, 19, 21, 5), f32, options(padding_mode="reflection", align_corners=True)),
+    ],
+)
+def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, more):
+    arrays = inputs(shape, shape[1:-1], dtype, **more)
+    check_large(functools.partial(jd.grid_sample, **more), arrays)
