@@ -49,6 +49,7 @@ LARGE = {
     "25x42": Conv((3, 25, 42, 512), (3, 3), 512, dtype=bf16),
     "fused": Conv((9, 25, 42, 256), (3, 3), 256, dtype=bf16, bias=True),
     "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
+    "fused-one-chunk": Conv((2, 128, 128, 64), (3, 3), 64, dtype=bf16),
     "fused-narrow": Conv((5, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
     "fused-3-d": Conv((2, 9, 23, 25, 16), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
     "fused-1-d": Conv((7, 2001, 128), (1,), 136, dtype=f16, mask=False),

@@ -65,7 +65,7 @@ def sort_samples(sampler: Sampler, points: Points, layout: Layout, width: int) -
             smaller = lanes.take(bucket, only(exists, further - 1)) < lane
             return jnp.where(exists & smaller, further, before)
 
-        before = lax.fori_loop(0, entries.bit_length(), halve, lanes.zeros(dtype=jnp.int32))
+        before = lanes.loop(entries.bit_length(), halve, lanes.zeros(dtype=jnp.int32))
         lanes.put(start, only(lane < start.shape[0], lane), before)
 
     keys = jax.ShapeDtypeStruct((entries,), jnp.uint16 if sampler.cells < 2**16 else jnp.uint32)

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxdeform._indexing import Index, Shape, cdiv, every, ravel, split_index, unravel, within
 from jaxdeform._kernels import lanes
@@ -118,7 +118,7 @@ def kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
             return sums
 
         sums = dict.fromkeys(np.ndindex(plan.segment), lanes.zeros(plan.width))
-        sums = lax.fori_loop(0, turns, add_tile, sums)
+        sums = lanes.loop(turns, add_tile, sums)
         taps = _Grid(out, plan.width, part, plan.lines([part] * window.rank, segment)[2], vector)
         for tap, values in sums.items():
             taps.put(tap, values)

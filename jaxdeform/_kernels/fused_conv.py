@@ -90,8 +90,7 @@ def convolve(sampler: WindowSampler, x: Array, points: Points, kernel: Array) ->
             return [blend(values, shares).astype(x.dtype) for values, shares in loaded]
 
         def accumulate(accumulator: Ref) -> Array:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
+            def multiply(step: Array, _: None) -> None:
                 slot, previous = lax.rem(step, _STAGES), lax.rem(step + (_STAGES - 1), _STAGES)
                 samples = tiles.at[warpgroup, step & 1]
                 lanes.store_tile(samples, gather(step))
@@ -109,6 +108,7 @@ def convolve(sampler: WindowSampler, x: Array, points: Points, kernel: Array) ->
                         plgpu.barrier_wait(used.at[previous])
                         fetch(step - 1 + _STAGES)
 
+            lanes.loop(steps, multiply, None)
             return accumulator[...]
 
         @pl.when(warpgroup == 0)

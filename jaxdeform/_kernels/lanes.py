@@ -300,6 +300,15 @@ def longest(counts: Array) -> Array:
     return reduce(counts)
 
 
+def loop(count: Index, step: Callable[[Array, Any], Any], state: Any) -> Any:
+    """lax.fori_loop(0, count, step, state), for every loop in a kernel.
+
+    The counter is hidden from LLVM, whose loop passes in JAX 0.11.2 can turn `i // 9 == 0` into
+    `i == 0`. ptxas sees through the barrier, and so still optimises the loop.
+    """
+    return lax.fori_loop(0, count, lambda i, state: step(lax.optimization_barrier(i), state), state)
+
+
 def store_tile(ref: Ref, quarters: Sequence[Array]) -> None:
     """ref[...] = jnp.concatenate(quarters).reshape(64, 64), from four (128, 8) arrays."""
     layout = _tile_layout()
@@ -396,7 +405,8 @@ class _Access:
         return [cls(address, each, part) for part in range(size // each)]
 
     def slots(self, first: int) -> str:
-        return "{" + ", ".join(f"${first + k}" for k in range(self.words)) + "}"
+        slots = ", ".join(f"${first + k}" for k in range(self.words))
+        return "{" + slots + "}" if self.words > 1 else slots
 
     def words_of(self, register: ir.Value) -> list[ir.Value]:
         return _words(register, self.bits)[self._first : self._first + self.words]

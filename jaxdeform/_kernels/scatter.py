@@ -142,4 +142,4 @@ def _add_spans(team: Team, table: _Table, spans: Sequence[_Span], values: Array)
         return values
 
     batch = lookups * team.size
-    return lax.fori_loop(0, lax.div(lanes.longest(bounds[-1]) + (batch - 1), batch), turn, values)
+    return lanes.loop(lax.div(lanes.longest(bounds[-1]) + (batch - 1), batch), turn, values)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxdeform._indexing import Index, cdiv, unravel
@@ -133,7 +133,7 @@ def total(terms: Iterable[Array]) -> Array:
 
 
 def repeat(count: int, step: Callable[[Index, T], T], state: T, unroll: int) -> T:
-    """`lax.fori_loop` from 0, with `unroll` steps a turn, so that their loads overlap."""
+    """`lanes.loop`, with `unroll` steps a turn, so that their loads overlap."""
 
     def steps(first: Index, number: int, state: T) -> T:
         for i in range(number):
@@ -142,5 +142,5 @@ def repeat(count: int, step: Callable[[Index, T], T], state: T, unroll: int) -> 
 
     turns = count // unroll if count > unroll else 0
     if turns:
-        state = lax.fori_loop(0, turns, lambda i, state: steps(i * unroll, unroll, state), state)
+        state = lanes.loop(turns, lambda i, state: steps(i * unroll, unroll, state), state)
     return steps(turns * unroll, count - turns * unroll, state)
