@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from jaxdeform._kernels import fused_conv
+from jaxdeform._kernels import buckets, fused_conv
 from jaxdeform._ops import deform_conv as op
 from tests import reference
 from tests.geometry import Conv, convs
@@ -157,3 +157,15 @@ def test_scratch_does_not_grow_with_the_columns(shape):
     want = (y.astype(f32) * cotangent).sum()
     for name in ("x", "kernel", "mask"):
         assert_close((gradients[name].astype(f32) * arrays[name]).sum(), want, 1e-3)
+
+
+def test_many_buckets_are_found_in_two_searches(kernels, monkeypatch):
+    monkeypatch.setattr(buckets, "_FEW", 20)
+    case = Conv((2, 11, 6, 2), (2, 1), offset_groups=2)
+    check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+def test_images_that_do_not_fit_in_a_16_bit_key(kernels):
+    """Their buckets are ordered by cell first. A stride keeps the samples few."""
+    case = Conv((2, 33_000, 1), (2,), strides=(10_000,), sigma=5.0)
+    check(case.function("pallas"), case.oracle(), case.arrays())

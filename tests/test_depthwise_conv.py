@@ -95,14 +95,14 @@ def test_an_infinity_reaches_only_its_own_windows(kernels):
     spike = jnp.zeros((40, 1)).at[10].set(jnp.inf)
     function = functools.partial(
         jd.depthwise_conv,
-        kernel=jnp.ones((17, 1, 1)),
+        kernel=jnp.ones((33, 1, 1)),
         strides=2,
-        padding=8,
+        padding=16,
         implementation="pallas",
     )
     y, gradients = with_gradients(function)({"x": spike}, spike[:20])
-    assert_array_equal(y[:, 0], np.where(abs(2 * np.arange(20) - 10) <= 8, np.inf, 0))
-    assert_array_equal(gradients["x"][:, 0], np.where(abs(np.arange(40) - 20) <= 8, np.inf, 0))
+    assert_array_equal(y[:, 0], np.where(abs(2 * np.arange(20) - 10) <= 16, np.inf, 0))
+    assert_array_equal(gradients["x"][:, 0], np.where(abs(np.arange(40) - 20) <= 16, np.inf, 0))
 
 
 def test_matches_torch(implementation):

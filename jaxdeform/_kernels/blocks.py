@@ -20,9 +20,10 @@ from jaxdeform._kernels.teams import repeat, vector_width
 from jaxdeform._window import Window
 
 # A lane takes this many windows, or pixels, so that their reads overlap and share index arithmetic.
-_WINDOWS = 4
-_PIXELS = 8
-_WARPGROUPS = 1
+_WINDOWS = 8
+_PIXELS = 16
+_WARPGROUPS = 4
+_UNITS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class _Row:
 def expand(window: Window, x: Array, by_channel: bool) -> Array:
     """`(images, *out, C * K)`, from `(images, *image, C)`."""
     row = _Row.of(window, by_channel, x.shape[-1], x.dtype)
-    units = vector_width(x.dtype, row.length) if row.unit == 1 else 1  # in a lane's store
+    units = vector_width(x.dtype, row.length, _UNITS) if row.unit == 1 else 1  # in a lane's store
     stores, last = row.length // units, window.rank - 1
     tiles = (len(x), *window.output[:-1], cdiv(window.output[-1], _WINDOWS))
     step = window.strides[-1]

@@ -36,11 +36,14 @@ class Tiling:
     taps: tuple[int, int]
 
 
-def tiling(window: Window, purpose: str) -> Tiling:
-    """Small windows wait on memory, large ones on arithmetic; both fill about 128 registers."""
+def tiling(window: Window) -> Tiling:
+    """A lane keeps about 60 sums. Few channels of many pixels share the most reads."""
     if window.rank > 1 and max(window.size[-2:]) <= 3:
-        return Tiling(4, (2, 4), (3, 3))
-    return Tiling(4, (1, 14), (1, 16))
+        # Bound by memory: unroll both axes. Dilation leaves a tile few pixels that share any.
+        return Tiling(2, (4, 8), (3, 3)) if max(window.dilation) == 1 else Tiling(4, (2, 4), (3, 3))
+    # Bound by arithmetic: a row of the window at a time, against as long a row as there is.
+    short = cdiv(window.output[-1], window.dilation[-1]) <= 14
+    return Tiling(4, (1, 14), (1, 16)) if short else Tiling(2, (1, 28), (1, 32))
 
 
 def correlate(
@@ -51,7 +54,7 @@ def correlate(
     `channels` is the number that `x` has.
     """
     images, features = len(source), kernel.shape[-1]
-    plan = _Plan.of(window, channels, features, transposed, "input" if transposed else "output")
+    plan = _Plan.of(window, channels, features, transposed)
     # An input channel gathers from each of its features in turn.
     turns = (*plan.segments, plan.multiplier if transposed else 1)
     vectors = (channels if transposed else features) // plan.width
@@ -95,7 +98,7 @@ def correlate(
 def kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
     """`(*window, F)` in float32. A lane sums one segment of taps over its share of the tiles."""
     images, features = len(x), cotangent.shape[-1]
-    plan = _Plan.of(window, x.shape[-1], features, False, "kernel")
+    plan = _Plan.of(window, x.shape[-1], features, transposed=False)
     vectors, tiles = features // plan.width, images * math.prod(plan.tiles)
     lanes_a_part = math.prod(plan.segments) * vectors
     turns = cdiv(tiles, cdiv(_GRADIENT_LANES, lanes_a_part))
@@ -137,10 +140,8 @@ class _Plan:
     multiplier: int
 
     @classmethod
-    def of(
-        cls, window: Window, channels: int, features: int, transposed: bool, purpose: str
-    ) -> "_Plan":
-        most = tiling(window, purpose)
+    def of(cls, window: Window, channels: int, features: int, transposed: bool) -> "_Plan":
+        most = tiling(window)
         limits = list(zip((1, *most.targets), (1, *most.taps), strict=True))[-window.rank :]
         slides = [Slide(window, axis, transposed, *limit) for axis, limit in enumerate(limits)]
         # With a multiplier, neighbouring features no longer read neighbouring channels.

@@ -12,8 +12,11 @@ from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Columns
 from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
-from jaxdeform._kernels.teams import dot, repeat
+from jaxdeform._kernels.teams import repeat
 from jaxdeform._sampler import Sampler
+
+_UNROLL = 2
+_WARPGROUPS = 1
 
 
 def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:
@@ -32,10 +35,16 @@ def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Arra
             values = blend(take_corners(x, team, corners, column), weights)
             team.put(out, row + target, column, values)
 
-        repeat(team.size, step, None, unroll=2)
+        repeat(team.size, step, None, unroll=_UNROLL)
 
     out = jax.ShapeDtypeStruct(layout.shape(points), x.dtype)
-    return lanes.run(gather_columns, (x, points), out, lanes=team.lanes_to_deal(points.count))
+    return lanes.run(
+        gather_columns,
+        (x, points),
+        out,
+        lanes=team.lanes_to_deal(points.count),
+        warpgroups=_WARPGROUPS,
+    )
 
 
 def point_gradients(
@@ -61,26 +70,25 @@ def point_gradients(
         weights = sample.weights() if with_columns else None
         own = sample.corners(team.vectors), weights, layout.row(sample, team.width)
 
-        def step(member: Index, dots: list[Array]) -> list[Array]:
-            corners, weights, row = team.share(own, member)
+        def add_chunk(chunk: Index, dots: list[Array]) -> list[Array]:
+            column = team.column(chunk)
+            target = layout.offset(points, column, team.width)
 
-            def add_chunk(chunk: Index, sums: list[Array]) -> list[Array]:
-                column = team.column(chunk)
-                at = row + layout.offset(points, column, team.width)
-                incoming = lanes.widen(team.take(cotangent, at, column))
+            def step(member: Index, dots: list[Array]) -> list[Array]:
+                corners, weights, row = team.share(own, member)
+                incoming = lanes.widen(team.take(cotangent, row + target, column))
                 values = take_corners(x, team, corners, column)
                 if weights is not None:
-                    team.put(columns, at, column, blend(values, weights))
-                return [dot(incoming, v, start=s) for v, s in zip(values, sums, strict=True)]
+                    team.put(columns, row + target, column, blend(values, weights))
+                return team.add_dots(member, dots, incoming, values)
 
-            sums = repeat(team.chunks, add_chunk, [lanes.zeros()] * len(corners), unroll=2)
-            return team.sum_into(member, sums, dots)
+            return repeat(team.size, step, dots, unroll=_UNROLL)
 
-        # The cotangent's dot product with each corner; every gradient is a blend of these.
-        dots = [lanes.zeros()] * len(sampler.corners)
-        dots = repeat(team.size, step, dots, unroll=1 if team.chunks > 1 else 2)
+        dots = repeat(team.chunks, add_chunk, [lanes.zeros()] * len(sampler.corners), unroll=1)
         sample.put_gradients(gradients, dots)
 
     columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
     out = points.gradient_types(), columns
-    return lanes.run(gather_gradients, (x, points, cotangent), out, lanes=points.count)
+    return lanes.run(
+        gather_gradients, (x, points, cotangent), out, lanes=points.count, warpgroups=_WARPGROUPS
+    )

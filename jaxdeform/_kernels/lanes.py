@@ -157,8 +157,7 @@ def zeroed_grid(
         def kernel(*refs: Ref) -> None:
             body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *outputs)
 
-        kernel.__name__ = name
-        pl.kernel(kernel, (), mesh=mesh, compiler_params=_COMPILER_PARAMS)(*arrays)
+        pl.kernel(kernel, (), mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)(*arrays)
         return [jax.freeze(output) for output in outputs]
 
     return launch

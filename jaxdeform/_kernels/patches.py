@@ -32,20 +32,20 @@ class Patches:
         strip, column, row = unravel(index, (-1, self.length, self.height))
         return (strip * self.height + row) * self.length + column
 
-    def deal(self, lane: Array, pixel_lanes: int, warpgroups: int) -> tuple[Array, Array]:
+    def deal(self, lane: Array, pixel_lanes: int) -> tuple[Array, Array]:
         """Splits a launch's lane into a pixel, and one of the `pixel_lanes` that each pixel has.
 
         A block takes the same cache line of channels from as many pixels as it can.
         """
-        line, pixels = _block_shape(pixel_lanes, warpgroups)
+        line, pixels = _block_shape(pixel_lanes)
         patch, part, index, within = unravel(lane, (-1, pixel_lanes // line, pixels, line))
         return self.pixel(patch * pixels + index), part * line + within
 
-    def lanes_to_deal(self, pixel_lanes: int, warpgroups: int) -> int:
-        _, pixels = _block_shape(pixel_lanes, warpgroups)
+    def lanes_to_deal(self, pixel_lanes: int) -> int:
+        _, pixels = _block_shape(pixel_lanes)
         return cdiv(self.size, pixels) * pixels * pixel_lanes
 
 
-def _block_shape(pixel_lanes: int, warpgroups: int) -> tuple[int, int]:
+def _block_shape(pixel_lanes: int) -> tuple[int, int]:
     line = math.gcd(pixel_lanes, 8)
-    return line, warpgroups * WARPGROUP // line
+    return line, WARPGROUP // line

@@ -50,7 +50,9 @@ def map_rows(
         row, part = split_index(split_index(lane, team.size)[0], parts)
         column = part * span + team.member()
         shifts = range(0, span, team.size)
-        places: list[Any] = [{"shift": s, "where": (row < rows) & (column + s < vectors)} for s in shifts]
+        places: list[Any] = [
+            {"shift": s, "where": (row < rows) & (column + s < vectors)} for s in shifts
+        ]
         take = functools.partial(lanes.take, at=row * vectors + column, width=width)
         return row, column, places, [[take(ref, **place) for ref in refs] for place in places]
 

@@ -7,6 +7,7 @@ Offsets can crowd any number of samples into one bucket. So that a pixel need no
 every whole run of a long bucket is summed beforehand, in parallel.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jax.typing import DTypeLike
 
 from jaxdeform._indexing import Index, cdiv, pick, ravel, split_index, starts, unravel
 from jaxdeform._kernels import lanes
-from jaxdeform._kernels.buckets import Buckets, sort_samples
+from jaxdeform._kernels.buckets import LIGHT, Buckets, Numbering, sort_samples
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Layout
 from jaxdeform._kernels.patches import Patches
@@ -28,7 +29,8 @@ from jaxdeform._kernels.teams import Team, only, repeat, scaled
 from jaxdeform._sampler import Sampler
 
 _ROWS_IN_FLIGHT = 4
-_WARPGROUPS = 1
+_RUNS_IN_FLIGHT = 2
+_RUN_SHARE = 8
 
 
 class _Span(NamedTuple):
@@ -53,17 +55,18 @@ def image_gradient(
     images, queries, groups, taps = points.shape
     team, corners = layout.team(x), len(sampler.corners)
     # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket: balance the two.
-    run = max(32, pl.next_power_of_2(math.isqrt(queries * taps)) // 2)
+    run = max(64, pl.next_power_of_2(math.isqrt(queries * taps)) // _RUN_SHARE)
     image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
     patches, pixel_lanes = Patches.over(images, image, height=4), groups * team.chunks * team.size
+    numbering = Numbering.of(sampler, points)
     buckets = sort_samples(sampler, points, layout, team.width)
 
     def entry_table(buckets: Buckets, cotangent: Ref, column: Array) -> _Table:
         offset = layout.offset(points, column, team.width)
 
         def entry(valid: Array, index: Array, corner: Array) -> tuple[Array, Array]:
-            row = only(valid, lanes.take(buckets.row, only(valid, index)))
-            return row, lanes.take(buckets.weight, only(valid, corner * points.count + index))
+            row = only(valid, lanes.take(buckets.row, index, where=valid))
+            return row, lanes.take(buckets.weight, corner * points.count + index, where=valid)
 
         return _Table(entry, lambda row: team.take(cotangent, row + offset, column))
 
@@ -73,25 +76,26 @@ def image_gradient(
         last = slot * run + (run - 1)
         exists = last < points.count
         bucket = lanes.take(buckets.bucket, only(exists, last))
-        exists &= bucket < sampler.cells * images * groups
+        exists &= numbering.is_inside(bucket)
         first, length = buckets.span(exists, bucket)
         skipped = split_index(last - first, run)[0] * run
         exists &= skipped + run <= length
         column = team.column(chunk)
         span = _Span(first + skipped, jnp.where(exists, run, 0), corner)
         table = entry_table(buckets, cotangent, column)
-        values = _add_spans(team, table, [span], lanes.zeros(team.width))
+        values = _add_spans(team, table, [span], lanes.zeros(team.width), _ROWS_IN_FLIGHT)
         at = only(exists, (slot * corners + corner) * team.vectors + column)
         team.put(sums, at, column, values)
 
     def sum_pixels(lane: Array, buckets: Buckets, cotangent: Ref, sums: Ref, out: Ref) -> None:
-        pixel, row_lane = patches.deal(lane, pixel_lanes, _WARPGROUPS)
+        pixel, row_lane = patches.deal(lane, pixel_lanes)
         image, pixel = split_index(pixel, sampler.pixels)
+        pixel = sampler.pixels - 1 - pixel  # coarse levels, which have the longest walks, go first
         group, chunk, _ = unravel(row_lane, (groups, team.chunks, team.size))
         column, valid = team.column(chunk), image < images
         runs, rests = [], []
         for cell, corner in sampler.cells_around(pixel):
-            first, length = buckets.span(valid, (cell * images + image) * groups + group)
+            first, length = buckets.span(valid, numbering.bucket(image, cell, group))
             whole, rest = split_index(length, run)
             runs.append(_Span(split_index(first, run)[0], whole, corner))
             rests.append(_Span(first + whole * run, rest, corner))
@@ -101,45 +105,57 @@ def image_gradient(
 
         # A run's row takes no looking up, so there is nothing for a team to share.
         run_table = _Table(run_entry, lambda row: team.take(sums, row + column, column))
-        values = _add_spans(Team(team.width, 1, 1), run_table, runs, lanes.zeros(team.width))
-        values = _add_spans(team, entry_table(buckets, cotangent, column), rests, values)
+        values = _add_spans(
+            Team(team.width, 1, 1), run_table, runs, lanes.zeros(team.width), _RUNS_IN_FLIGHT
+        )
+        values = _add_spans(
+            team, entry_table(buckets, cotangent, column), rests, values, _ROWS_IN_FLIGHT
+        )
         row = only(valid, ravel((image, pixel, group), x.shape[:3]) * team.vectors)
         team.put(out, row + column, column, values)
 
     slots = max(points.count // run, 1)
     sums = jax.ShapeDtypeStruct((slots, corners, x.shape[-1]), jnp.float32)
     count = slots * corners * team.chunks * team.size
-    sums = lanes.run(sum_runs, (buckets, cotangent), sums, lanes=count)
+    sums = lanes.run(sum_runs, (buckets, cotangent), sums, lanes=count, warpgroups=LIGHT)
     out = jax.ShapeDtypeStruct(x.shape, dtype)
-    count = patches.lanes_to_deal(pixel_lanes, _WARPGROUPS)
-    return lanes.run(
-        sum_pixels, (buckets, cotangent, sums), out, lanes=count, warpgroups=_WARPGROUPS
-    )
+    count = patches.lanes_to_deal(pixel_lanes)
+    return lanes.run(sum_pixels, (buckets, cotangent, sums), out, lanes=count)
 
 
-def _add_spans(team: Team, table: _Table, spans: Sequence[_Span], values: Array) -> Array:
-    """Adds the rows of these spans to `values`. Members look up an entry each, then share it.
+def _add_spans(
+    team: Team, table: _Table, spans: Sequence[_Span], values: Array, in_flight: int
+) -> Array:
+    """Adds the rows of these spans to `values`, reading `in_flight` of them at a time.
 
     The spans are walked as one list: their total varies less from pixel to pixel than each does,
-    and a warp waits for its longest walk.
+    and a warp waits for its longest walk. Members look up an entry each, a turn ahead of its use.
     """
     bounds = starts([span.length for span in spans])
     shifts = [span.first - bound for span, bound in zip(spans, bounds, strict=False)]
-    lookups = cdiv(_ROWS_IN_FLIGHT, team.size)
-
-    def turn(i: Array, values: Array) -> Array:
-        for lookup in range(lookups):
-            index = (i * lookups + lookup) * team.size + team.member()
-            corner = pick(index, bounds, [span.corner for span in spans])
-            own = table.entry(index < bounds[-1], index + pick(index, bounds, shifts), corner)
-
-            def add(member: Index, values: Array, own: Any = own) -> Array:
-                row, weight = team.share(own, member)
-                term = table.take(row)
-                return values + (term if weight is None else scaled(term, weight))
-
-            values = repeat(team.size, add, values, unroll=_ROWS_IN_FLIGHT)
-        return values
-
+    lookups = cdiv(in_flight, team.size)
     batch = lookups * team.size
-    return lanes.loop(lax.div(lanes.longest(bounds[-1]) + (batch - 1), batch), turn, values)
+
+    def look_up(turn: Index) -> list[Any]:
+        entries = []
+        for lookup in range(lookups):
+            index = team.column(turn * lookups + lookup)
+            corner = pick(index, bounds, [span.corner for span in spans])
+            entries.append(
+                table.entry(index < bounds[-1], index + pick(index, bounds, shifts), corner)
+            )
+        return entries
+
+    def add(own: Any, member: Index, values: Array) -> Array:
+        row, weight = team.share(own, member)
+        term = table.take(row)
+        return values + (term if weight is None else scaled(term, weight))
+
+    def turn(i: Array, state: tuple[Array, list[Any]]) -> tuple[Array, list[Any]]:
+        (values, entries), following = state, look_up(i + 1)
+        for own in entries:
+            values = repeat(team.size, functools.partial(add, own), values, in_flight)
+        return values, following
+
+    turns = lax.div(lanes.longest(bounds[-1]) + (batch - 1), batch)
+    return lanes.loop(turns, turn, (values, look_up(0)))[0]

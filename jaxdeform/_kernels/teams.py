@@ -84,10 +84,13 @@ class Team:
             number += lanes.swap(number, 1 << bit)
         return number
 
-    def sum_into(self, member: Index, terms: Sequence[Array], old: Sequence[Array]) -> list[Array]:
-        """The team's sums of `terms` in one member, while the others keep `old`."""
+    def add_dots(
+        self, member: Index, dots: Sequence[Array], row: Array, others: Sequence[Array]
+    ) -> list[Array]:
+        """Adds, in one member, the dot products of a chunk of a float32 row with some others."""
+        sums = [self.sum(total(lanes.unpack(row * lanes.widen(other)))) for other in others]
         mine = self.member() == member
-        return [jnp.where(mine, self.sum(t), o) for t, o in zip(terms, old, strict=True)]
+        return [jnp.where(mine, dot + s, dot) for dot, s in zip(dots, sums, strict=True)]
 
     def add(self, ref: Ref, at: Array, column: Array, values: Array) -> None:
         lanes.add(ref, self._within_row(at, column), values)
@@ -120,11 +123,6 @@ def put_numbers(ref: Ref, valid: Array, row: Array, numbers: Sequence[Array]) ->
 def scaled(values: Array, factor: Array) -> Array:
     """Each lane's vector times its number, in float32."""
     return lanes.widen(values) * lanes.pack([factor] * values.shape[1])
-
-
-def dot(a: Array, b: Array, start: Array) -> Array:
-    """`start` plus the dot product of each lane's two vectors, in float32."""
-    return total([start, *lanes.unpack(lanes.widen(a) * lanes.widen(b))])
 
 
 def total(terms: Iterable[Array]) -> Array:

@@ -16,12 +16,11 @@ from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Sums
 from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points, Sample, take_corners
-from jaxdeform._kernels.teams import Team, dot, only, repeat, scaled, total
+from jaxdeform._kernels.teams import Team, only, repeat, scaled, total
 from jaxdeform._sampler import Sampler
 
 T = TypeVar("T")
 
-_WARPGROUPS = 1
 _UNROLL = 4
 
 
@@ -31,7 +30,7 @@ def weighted_sum(sampler: Sampler, x: Array, points: Points, queries: Shape) -> 
     patches, query_lanes = Patches.over(images, queries, height=4), groups * team.chunks * team.size
 
     def sum_samples(lane: Array, x: Ref, points: Points, out: Ref) -> None:
-        query, query_lane = patches.deal(lane, query_lanes, _WARPGROUPS)
+        query, query_lane = patches.deal(lane, query_lanes)
         group, chunk, _ = unravel(query_lane, (groups, team.chunks, team.size))
         column = team.column(chunk)
 
@@ -50,8 +49,8 @@ def weighted_sum(sampler: Sampler, x: Array, points: Points, queries: Shape) -> 
         team.put(out, _row(team, points, query, group) + column, column, values)
 
     out = jax.ShapeDtypeStruct((*points.shape[:3], x.shape[-1]), x.dtype)
-    count = patches.lanes_to_deal(query_lanes, _WARPGROUPS)
-    return lanes.run(sum_samples, (x, points), out, lanes=count, warpgroups=_WARPGROUPS)
+    count = patches.lanes_to_deal(query_lanes)
+    return lanes.run(sum_samples, (x, points), out, lanes=count)
 
 
 def point_gradients(
@@ -62,38 +61,30 @@ def point_gradients(
     patches, query_lanes = Patches.over(images, queries, height=4), groups * team.size
 
     def sum_gradients(lane: Array, x: Ref, points: Points, cotangent: Ref, out: Points) -> None:
-        query, query_lane = patches.deal(lane, query_lanes, _WARPGROUPS)
+        query, query_lane = patches.deal(lane, query_lanes)
         group, _ = split_index(query_lane, team.size)
         row = _row(team, points, query, group)
-
-        def take_incoming(chunk: Index) -> Array:
-            column = team.column(chunk)
-            return lanes.widen(team.take(cotangent, row + column, column))
-
-        # The usual row is one chunk, which stays in registers for all of its samples.
-        held = take_incoming(0) if team.chunks == 1 else None
 
         def finish_samples(sample: Sample, count: int, _: None) -> None:
             own = sample.corners(team.vectors)
 
-            def step(member: Index, dots: list[Array]) -> list[Array]:
-                corners = team.share(own, member)
+            def add_chunk(chunk: Index, dots: list[Array]) -> list[Array]:
+                column = team.column(chunk)
+                incoming = lanes.widen(team.take(cotangent, row + column, column))
 
-                def add_chunk(chunk: Index, sums: list[Array]) -> list[Array]:
-                    incoming = take_incoming(chunk) if held is None else held
-                    values = take_corners(x, team, corners, team.column(chunk))
-                    return [dot(incoming, v, start=s) for v, s in zip(values, sums, strict=True)]
+                def step(member: Index, dots: list[Array]) -> list[Array]:
+                    values = take_corners(x, team, team.share(own, member), column)
+                    return team.add_dots(member, dots, incoming, values)
 
-                return team.sum_into(member, repeat(team.chunks, add_chunk, zeros, 2), dots)
+                return repeat(count, step, dots, _UNROLL)
 
-            zeros = [lanes.zeros()] * len(own)
-            sample.put_gradients(out, repeat(count, step, zeros, 1 if held is None else _UNROLL))
+            sample.put_gradients(out, repeat(team.chunks, add_chunk, [lanes.zeros()] * len(own), 1))
 
         _walk(team, sampler, points, query, group, finish_samples, None)
 
-    count = patches.lanes_to_deal(query_lanes, _WARPGROUPS)
+    count = patches.lanes_to_deal(query_lanes)
     inputs, out = (x, points, cotangent), points.gradient_types()
-    return lanes.run(sum_gradients, inputs, out, lanes=count, warpgroups=_WARPGROUPS)
+    return lanes.run(sum_gradients, inputs, out, lanes=count)
 
 
 def _walk(
