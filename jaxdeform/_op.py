@@ -21,6 +21,9 @@ class Op(abc.ABC):
 
     name: ClassVar[str]
     weights: ClassVar[tuple[int, ...]] = ()
+    # Whether `xla` is run again in the backward pass, so that only its inputs are saved. That
+    # stops XLA from fusing it with its neighbours, so an op with little to save says no.
+    recomputes: ClassVar[bool] = True
 
     @abc.abstractmethod
     def xla(self, *operands: Any) -> Sequence[Array]:
@@ -37,12 +40,12 @@ class Op(abc.ABC):
         """A gradient for each operand that is `wanted`, by the kernels. Weights' are float32."""
 
     def batched_xla(self, batch_axes: int, *operands: Array) -> list[Array]:
-        """`xla` over leading axes. It saves only its inputs for the backward pass."""
+        """`xla` over leading axes."""
         function = self.xla
         in_axes = tuple(None if i in self.weights else 0 for i in range(len(operands)))
         for _ in range(batch_axes):
             function = jax.vmap(function, in_axes)
-        return list(jax.checkpoint(function)(*operands))
+        return list((jax.checkpoint(function) if self.recomputes else function)(*operands))
 
 
 def widen(array: Array) -> Array:

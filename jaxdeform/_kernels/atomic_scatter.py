@@ -1,5 +1,7 @@
 """The gradient to the image by float32 atomics, whose order differs from run to run."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,10 +11,10 @@ from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Layout
 from jaxdeform._kernels.samples import Points, Sample
-from jaxdeform._kernels.teams import repeat, scaled
+from jaxdeform._kernels.teams import Team, repeat, scaled
 from jaxdeform._sampler import Sampler
 
-# Atomics cost by the channel and sorting by the sample, so only narrow rows gain.
+# Atomics cost by the 32-byte sector and sorting by the sample, so only rows of one sector gain.
 _DEEPEST = 8
 
 
@@ -24,7 +26,9 @@ def image_gradient(
     sampler: Sampler, x: Array, points: Points, layout: Layout, cotangent: Array
 ) -> Array:
     """The float32 gradient to `x`, of which only the shape is used."""
-    team = layout.team(x)
+    # One instruction of a team must fill whole sectors, so a lane takes 16 bytes of sums at most.
+    most = 4 if lanes.capability() >= (9, 0) else 1
+    team = Team.covering(x.shape[-1], math.gcd(layout.team(x).width, most))
 
     def add_to_corners(lane: Array, points: Points, cotangent: Ref, out: Ref) -> None:
         chunk, index = team.deal(lane)

@@ -21,9 +21,9 @@ from jaxdeform._window import Window
 
 # A lane takes this many windows, or pixels, so that their reads overlap and share index arithmetic.
 _WINDOWS = 8
-_PIXELS = 16
-_WARPGROUPS = 4
-_UNITS = 4
+_PIXELS = 8
+# Neighbouring strips of pixels read the same rows, which a larger block keeps in one L1 cache.
+_WARPGROUPS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,9 @@ class _Row:
 def expand(window: Window, x: Array, by_channel: bool) -> Array:
     """`(images, *out, C * K)`, from `(images, *image, C)`."""
     row = _Row.of(window, by_channel, x.shape[-1], x.dtype)
-    units = vector_width(x.dtype, row.length, _UNITS) if row.unit == 1 else 1  # in a lane's store
+    # The units in a lane's store. A warp that spans many rows of a large window reads slowly.
+    most = 8 if window.taps <= 64 else 2
+    units = vector_width(x.dtype, row.length, most) if row.unit == 1 else 1
     stores, last = row.length // units, window.rank - 1
     tiles = (len(x), *window.output[:-1], cdiv(window.output[-1], _WINDOWS))
     step = window.strides[-1]

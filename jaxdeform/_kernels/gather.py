@@ -15,9 +15,6 @@ from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
 from jaxdeform._kernels.teams import repeat
 from jaxdeform._sampler import Sampler
 
-_UNROLL = 2
-_WARPGROUPS = 1
-
 
 def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:
     """The weighted samples of `x`, which is `(images, pixels, groups, depth)`."""
@@ -35,16 +32,10 @@ def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Arra
             values = blend(take_corners(x, team, corners, column), weights)
             team.put(out, row + target, column, values)
 
-        repeat(team.size, step, None, unroll=_UNROLL)
+        repeat(team.size, step, None, unroll=2)
 
     out = jax.ShapeDtypeStruct(layout.shape(points), x.dtype)
-    return lanes.run(
-        gather_columns,
-        (x, points),
-        out,
-        lanes=team.lanes_to_deal(points.count),
-        warpgroups=_WARPGROUPS,
-    )
+    return lanes.run(gather_columns, (x, points), out, lanes=team.lanes_to_deal(points.count))
 
 
 def point_gradients(
@@ -82,13 +73,11 @@ def point_gradients(
                     team.put(columns, row + target, column, blend(values, weights))
                 return team.add_dots(member, dots, incoming, values)
 
-            return repeat(team.size, step, dots, unroll=_UNROLL)
+            return repeat(team.size, step, dots, unroll=2)
 
         dots = repeat(team.chunks, add_chunk, [lanes.zeros()] * len(sampler.corners), unroll=1)
         sample.put_gradients(gradients, dots)
 
     columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
     out = points.gradient_types(), columns
-    return lanes.run(
-        gather_gradients, (x, points, cotangent), out, lanes=points.count, warpgroups=_WARPGROUPS
-    )
+    return lanes.run(gather_gradients, (x, points, cotangent), out, lanes=points.count)

@@ -4,7 +4,7 @@ All inline PTX and every difference between JAX versions is here.
 
 A warpgroup has 128 lanes, which are CUDA threads. A `(128,)` array holds a number a lane, and a
 `(128, width)` array a short vector a lane. Memory is addressed flat, in units of that vector, so
-an access is always aligned. A negative index means "outside": it reads zeros and writes nothing.
+its alignment is known. A negative index means "outside": it reads zeros and writes nothing.
 
 The first line of a function's docstring is its meaning in `jax.numpy`. The tests swap those
 meanings in, and so run the kernels' bodies on a CPU.
@@ -218,11 +218,13 @@ def put(ref: Ref, at: Array, values: Array, *, shift: int = 0, where: Array | No
 
 
 def add(ref: Ref, at: Array, values: Array) -> None:
-    """ref.reshape(-1, width)[at] += values, in float32, atomically and in no fixed order."""
-    most = VECTOR_BYTES if capability() >= (9, 0) else 4
+    """ref.reshape(-1, width)[at] += values, in float32, atomically and in no fixed order.
+
+    Before Hopper the width must be one.
+    """
 
     def reduce(ref: ir.Value, at: ir.Value, where: ir.Value, register: ir.Value) -> None:
-        for access in _Access.all(ref, at, 0, register.type, most):
+        for access in _Access.all(ref, at, 0, register.type):
             suffix = access.suffix.replace("b32", "f32")
             _asm(
                 f"@$1 red.relaxed.gpu.global.add{suffix} [$0], {access.slots(2)};",
@@ -392,15 +394,13 @@ class _Access:
         self._first = part * self.words
 
     @classmethod
-    def all(
-        cls, ref: ir.Value, at: ir.Value, shift: int, register: ir.Type, most: int = VECTOR_BYTES
-    ) -> list["_Access"]:
+    def all(cls, ref: ir.Value, at: ir.Value, shift: int, register: ir.Type) -> list["_Access"]:
         size = _bits(register) // 8
         address = utils.memref_ptr(ref)
         for count in arith.extsi(_int(64), _elements(at)[0]), mgpu.c(shift, _int(64)):
             offset = arith.muli(count, mgpu.c(size, _int(64)))
             address = utils.getelementptr(address, [offset], _int(8))
-        each = math.gcd(size, most)
+        each = math.gcd(size, VECTOR_BYTES)
         return [cls(address, each, part) for part in range(size // each)]
 
     def slots(self, first: int) -> str:

@@ -29,8 +29,7 @@ from jaxdeform._kernels.teams import Team, only, repeat, scaled
 from jaxdeform._sampler import Sampler
 
 _ROWS_IN_FLIGHT = 4
-_RUNS_IN_FLIGHT = 2
-_RUN_SHARE = 8
+_RUNS_IN_FLIGHT = 2  # runs are float32 and rare, so they get no more registers than rows do
 
 
 class _Span(NamedTuple):
@@ -54,8 +53,9 @@ def image_gradient(
     """The gradient to `x`, of which only the shape is used, from the cotangent of the samples."""
     images, queries, groups, taps = points.shape
     team, corners = layout.team(x), len(sampler.corners)
-    # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket: balance the two.
-    run = max(64, pl.next_power_of_2(math.isqrt(queries * taps)) // _RUN_SHARE)
+    # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket. The first is the
+    # common case, so runs are well short of the square root that would balance the two.
+    run = max(64, pl.next_power_of_2(math.isqrt(queries * taps)) // 8)
     image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
     patches, pixel_lanes = Patches.over(images, image, height=4), groups * team.chunks * team.size
     numbering = Numbering.of(sampler, points)

@@ -21,7 +21,8 @@ from jaxdeform._sampler import Sampler
 
 T = TypeVar("T")
 
-_UNROLL = 4
+# Samples whose reads overlap. More cost registers, and so the warps that hide the rest of the wait.
+_UNROLL = 2
 
 
 def weighted_sum(sampler: Sampler, x: Array, points: Points, queries: Shape) -> Array:

@@ -160,6 +160,8 @@ class _BlockOp(Op):
     window: Window
     by_channel: bool
 
+    recomputes = False
+
     def expand(self, x: Array) -> Array:
         window = self.window
         x = lax.pad(x, jnp.zeros((), x.dtype), [(*pads, 0) for pads in (*window.padding, (0, 0))])

@@ -80,12 +80,13 @@ class Normalize(Op):
     bp_norm: bool
 
     name = "normalize"
+    recomputes = False
 
     def xla(self, x: Array) -> list[Array]:
         values = widen(x)
         size = self._size(values).sum(keepdims=True) + self.epsilon
         norm = jnp.sqrt(size) if self.ord == 2 else size
-        y = values / norm
+        y = values * (1 / norm)
         if self.fix_gradient:
             y = lax.stop_gradient(y) + lax.stop_gradient(norm) * (y - lax.stop_gradient(y))
         norm = norm if self.bp_norm else lax.stop_gradient(norm)

@@ -56,6 +56,7 @@ class UpsampleNearest(Op):
     size: Shape
 
     name = "upsample_nearest"
+    recomputes = False
 
     def xla(self, x: Array) -> list[Array]:
         y = widen(x)
