@@ -5,21 +5,24 @@ the platform known, so a CPU never traces a kernel. Until then its leading axes 
 keeps their sharding in its types: `vmap` adds an axis and reshapes nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src import config
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxdeform import _partition
 from jaxdeform._kernels import lanes
 from jaxdeform._op import Implementation, Op
 from jaxdeform._pieces import in_pieces
@@ -76,6 +79,10 @@ class Launch:
         """The positions of the operands whose gradients are returned."""
         return [i for i, wanted in enumerate(self.wanted or ()) if wanted]
 
+    def is_weight(self, position: int) -> bool:
+        """Whether an input is a weight, and not an example or a cotangent."""
+        return position in self.op.weights and not (self.wanted and position >= len(self.wanted))
+
     def xla(self, *arrays: Array) -> list[Array]:
         function = self._xla_backward if self.wanted else self._xla_forward
         for _ in range(self.mapped_axes):
@@ -90,6 +97,14 @@ class Launch:
         results = lax.map(lambda arrays: self._kernels(*arrays), flat)
         return [result.reshape(*mapped, *result.shape[1:]) for result in results]
 
+    def shardable(self, inputs: int, outputs: int) -> _partition.Shardable:
+        def leading(is_weight: bool) -> int:
+            return self.mapped_axes + (0 if is_weight else self.batch_axes)
+
+        returned = map(self.is_weight, self.chosen) if self.wanted else [False] * outputs
+        given = map(self.is_weight, range(inputs))
+        return _partition.Shardable(self, list(map(leading, given)), list(map(leading, returned)))
+
     def _xla_forward(self, *operands: Array) -> list[Array]:
         return self.op.batched_xla(self.batch_axes, *operands)
 
@@ -103,7 +118,7 @@ class Launch:
         examples = {
             i: array.reshape(math.prod(batch), *array.shape[len(batch) :])
             for i, array in enumerate(arrays)
-            if i not in weights or (self.wanted and i >= len(self.wanted))
+            if not self.is_weight(i)
         }
 
         def run(_: Any, piece: dict[int, Array]) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -166,8 +181,11 @@ def _restrict(
     return restricted, [arguments[i] for i in positions]
 
 
-def _without_mesh() -> Any:
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+@contextlib.contextmanager
+def _without_mesh() -> Iterator[None]:
+    """For tracing on plain arrays, whatever mesh or `shard_map` the caller is in."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
+        yield
 
 
 def _abstract_eval(*avals: Any, launch: Launch) -> list[Any]:
@@ -194,7 +212,7 @@ def _vmap(axis: Any, arrays: Any, dims: Any, *, launch: Launch) -> tuple[Any, An
     if all(dim is None for dim in dims):
         results = launch(*arrays)
         return results, [None] * len(results)
-    weights = [i for i in launch.op.weights if i < len(launch.wanted or arrays)]
+    weights = list(filter(launch.is_weight, range(len(arrays))))
     # A weight's gradient sums over the batch, which the new axis therefore must not join.
     joins_batch = not launch.mapped_axes and all(
         dims[i] is None and i not in launch.chosen for i in weights
@@ -226,10 +244,19 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
     def plain(avals: Sequence[Any]) -> list[ShapedArray]:
         return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
+    takes_xla = reason or any(aval.size == 0 for aval in ctx.avals_in)
+    shardable = launch.shardable(len(ctx.avals_in), len(ctx.avals_out))
+    meshes = [aval.sharding.mesh for aval in ctx.avals_in if aval.sharding.mesh.explicit_axes]
+    if meshes and not takes_xla:
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return mlir.lower_fun(shardable.on_explicit_mesh)(ctx, *values)
+
     ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
     with _without_mesh():
-        if reason or any(aval.size == 0 for aval in ctx.avals_in):
+        if takes_xla:
             return mlir.lower_fun(launch.xla)(ctx, *values)
+        if _partition.spans_devices(ctx):
+            return mlir.lower_fun(shardable.on_automatic_mesh)(ctx, *values)
         with jax.enable_x64(False):
             return mlir.lower_fun(launch.kernels)(ctx, *values)
 
@@ -243,6 +270,7 @@ _launch_p = Primitive("jaxdeform_launch")
 _launch_p.multiple_results = True
 _launch_p.def_impl(functools.partial(xla.apply_primitive, _launch_p))
 _launch_p.def_abstract_eval(_abstract_eval)
+_partition.needs_devices(_launch_p)
 ad.primitive_jvps[_launch_p] = _jvp
 batching.fancy_primitive_batchers[_launch_p] = _vmap
 for _platform in ("cuda", None):

@@ -14,6 +14,10 @@ from jaxdeform._indexing import Shape, cdiv, split_index
 Steps = int | Sequence[int] | None
 Padding = str | int | Sequence[int | tuple[int, int]]
 
+# Both are far above real use, and keep every pixel's index, and a far offset, within an int32.
+MOST_TAPS = 2**20
+LONGEST_AXIS = 2**29
+
 
 @dataclasses.dataclass(frozen=True)
 class Window:
@@ -47,6 +51,14 @@ class Window:
             spare = low + image[axis] + high - extent[axis]
             pairs[axis] = low, high + (-spare if spare < 0 else -spare % strides[axis])
         window = cls(image, size, strides, dilation, tuple(pairs))
+        axes = zip(image, window.padding, window.extent, strides, dilation, strict=True)
+        reach = max(n + abs(low) + abs(high) + e + s * (d + 1) for n, (low, high), e, s, d in axes)
+        if window.taps > MOST_TAPS or reach > LONGEST_AXIS:
+            raise ValueError(
+                f"A window may have {MOST_TAPS:,} taps, and an axis {LONGEST_AXIS:,} pixels with "
+                f"its padding, window and stride. Got image {image}, window {size}, strides "
+                f"{strides}, padding {window.padding} and kernel_dilation {dilation}."
+            )
         if min(window.output) < 1:
             raise ValueError(
                 f"The window spans {extent} pixels, more than the image {image} with padding "

@@ -14,6 +14,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxdeform._kernels import lanes
 from tests import interpreter
 from tests.harness import ON_GPU
 
@@ -32,6 +33,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--capability", help="take the route of another card, such as 8.0")
+
+
+def pytest_configure(config):
+    if config.option.capability:
+        lanes.capability = lambda: tuple(map(int, config.option.capability.split(".")))
 
 
 @pytest.fixture

@@ -106,9 +106,14 @@ def torch_oracle(function):
     return oracle
 
 
+def lowered_for_cuda(function, *args):
+    """The program's text for the GPU at hand or, without one, for an H100."""
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def kernels_in(function, *args):
-    """The names of the Mosaic kernels in the program lowered for CUDA: an H100, without a GPU."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    """The names of the Mosaic kernels in the program lowered for CUDA."""
+    text = lowered_for_cuda(function, *args)
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
     # JAX 0.10 renames a kernel that closes over refs, as only this one does.

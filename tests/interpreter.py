@@ -3,8 +3,12 @@
 An access past an array's end gives NaN, and so does memory that no lane wrote.
 """
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public from JAX 0.11
 from jax.experimental import pallas as pl
@@ -135,3 +139,38 @@ MEANINGS = (
     *(grid, zeroed_grid, iota, zeros, take, put, add, widen, pack, unpack),
     *(share, swap, longest, store_tile, load_tile),
 )
+
+
+def make_opaque(monkeypatch):
+    """Hides each pass in a callback, as a GPU kernel is hidden from JAX and XLA.
+
+    A pass is then also compiled only once for its shapes, whatever program it is part of.
+    """
+    real_kernels = _launch.Launch._kernels
+
+    def opaque(launch, *arrays):
+        plain = dataclasses.replace(launch, mapped_axes=0)
+        types = _launch._abstract_eval(*map(jax.typeof, arrays), launch=plain)
+        flat = [
+            a if launch.is_weight(i) else lax.collapse(a[None], 0, launch.batch_axes + 1)
+            for i, a in enumerate(arrays)
+        ]
+        key = dataclasses.replace(plain, batch_axes=1), *((a.shape, a.dtype) for a in flat)
+        if key not in _compiled:
+            shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in flat]
+            _compiled[key] = (
+                jax.jit(functools.partial(real_kernels, key[0])).lower(*shapes).compile()
+            )
+
+        def call(*flat):
+            results = _compiled[key](*map(np.asarray, flat))
+            return [np.reshape(r, t.shape) for r, t in zip(results, types, strict=True)]
+
+        return jax.pure_callback(
+            call, [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types], *flat
+        )
+
+    monkeypatch.setattr(_launch.Launch, "_kernels", opaque)
+
+
+_compiled = {}

@@ -30,6 +30,7 @@ NO_PADDING = ((0, 0), (0, 0))
 SMALL = {
     "overlapping": Conv((2, 9, 6, 8), (3, 3), dtype=bf16),
     "patches": Conv((2, 9, 8, 3), (4, 4), strides=(4, 4), padding=NO_PADDING, dtype=f16),
+    "long": Conv((1, 50, 2), (70,), strides=(9,)),
     "1-d": Conv((3, 21, 6), (5,), strides=(2,), dilation=(2,)),
 }
 

@@ -47,6 +47,7 @@ def refused(function, arguments, message):
         ({"padding": [(1, 1)]}, "padding must be"),
         ({"padding": None}, "padding must be"),
         ({"padding": "VALID", "kernel_dilation": 4}, "The window spans (9, 9) pixels"),
+        ({"strides": 2**30}, "an axis 536,870,912 pixels"),
         ({"border": "reflect"}, "border must be one of 'zeros', 'mmcv', 'caffe', not 'reflect'"),
         ({"implementation": "cuda"}, "implementation must be one of None, 'pallas', 'xla'"),
     ],
@@ -113,6 +114,7 @@ def test_upsample_nearest(change, message):
     [
         ({"block": 2}, "Write (2, 2) for 2-D"),
         ({"block": (5, 5), "ceil_mode": False}, "The window spans (5, 5) pixels"),
+        ({"block": (2000, 2000)}, "A window may have 1,048,576 taps"),
         ({"order": "row"}, "order must be one of 'channel', 'tap'"),
     ],
 )

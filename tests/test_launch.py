@@ -1,28 +1,30 @@
 """Which implementation runs, and how it behaves under JAX's transformations."""
 
 import functools
+import re
 import warnings
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.ad_checkpoint import print_saved_residuals
-from jax.sharding import PartitionSpec as P
+from jax.experimental.mosaic.gpu import core as mosaic_core
 
 import jaxdeform as jd
 from jaxdeform import _launch
+from jaxdeform._examples import EXAMPLES
 from jaxdeform._kernels import lanes
 from tests.geometry import Conv
 from tests.harness import (
     IMAGE_KERNELS,
-    assert_close,
     bf16,
     check,
     f16,
     f32,
     kernels_in,
     kernels_of_both_passes,
-    normal,
+    lowered_for_cuda,
+    needs_gpu,
 )
 
 TINY = Conv((2, 5, 2), (2,), 3)
@@ -37,11 +39,6 @@ def loss(function):
 def positional(implementation):
     conv = TINY.function(implementation)
     return lambda x, offset, kernel, mask: conv(x, offset, kernel, mask=mask)
-
-
-def assert_same_as_xla(transform, *args):
-    got, want = (jax.jit(transform(positional(i)))(*args) for i in ("pallas", "xla"))
-    assert_close(got, want, 1e-5)
 
 
 def gradients(function):
@@ -72,10 +69,22 @@ def test_only_wanted_gradients_are_launched(wanted, expected):
     assert kernels_in(gradient, *TINY.arrays().values()) == expected
 
 
-def test_other_cards_take_the_general_route(monkeypatch, retrace):
-    monkeypatch.setattr(lanes, "capability", lambda: (10, 0))
-    function = HOPPER_SIZED.function(None)
-    assert kernels_in(lambda a: function(**a), HOPPER_SIZED.arrays()) == ["gather_columns"]
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
+def test_other_cards_get_no_hopper_instructions(capability, monkeypatch, retrace):
+    if capability < lanes.OLDEST_GPU:
+        pytest.skip("this JAX cannot compile for the card")
+    monkeypatch.setattr(lanes, "capability", lambda: capability)
+    monkeypatch.setattr(mosaic_core, "_infer_arch", lambda: capability)
+    calls = [functools.partial(e, implementation="pallas") for e in EXAMPLES]
+    calls.append(functools.partial(EXAMPLES[0], reproducible=False))
+    inputs = [example.arrays((4099,), bf16) for example in (*EXAMPLES, EXAMPLES[0])]
+    both = jax.value_and_grad(
+        lambda inputs: sum(c(a).sum() for c, a in zip(calls, inputs, strict=True))
+    )
+    text = lowered_for_cuda(both, inputs)
+    assert "ld.global.nc" in text and "red.relaxed.gpu.global.add" in text
+    assert not re.search(r"wgmma|cp\.async\.bulk|stmatrix", text)
+    assert ("global.add.v4" in text) == (capability >= (9, 0))
 
 
 def test_an_old_card_takes_xla_with_one_warning(monkeypatch, retrace):
@@ -123,38 +132,6 @@ def test_the_precision_in_force_at_tracing_is_used():
         assert "HIGHEST" in traced.lower().as_text()
 
 
-@pytest.mark.parametrize("batch", [(), (2, 3)])
-def test_any_number_of_batch_axes(batch, implementation):
-    x, offset = normal(0, (*batch, 5, 2)), normal(1, (*batch, 5, 2))
-    conv = functools.partial(TINY.function(implementation), kernel=TINY.arrays()["kernel"])
-    flat = conv(x.reshape(-1, 5, 2), offset.reshape(-1, 5, 2))
-    assert_close(conv(x, offset), flat.reshape(*batch, 5, 3), 1e-6)
-
-
-@pytest.mark.parametrize("axes", [(0, 0, None, 0), (None, 2, None, None), (None, None, 1, None)])
-def test_gradients_through_vmap(axes, kernels):
-    arrays = [
-        a if axis is None else jnp.stack([a, 0.5 - a, 2 * a], axis)
-        for a, axis in zip(TINY.arrays().values(), axes, strict=True)
-    ]
-    assert_same_as_xla(lambda f: gradients(jax.vmap(f, axes)), *arrays)
-
-
-def test_per_example_gradients(kernels):
-    assert_same_as_xla(lambda f: jax.vmap(gradients(f), (0, 0, None, 0)), *TINY.arrays().values())
-
-
-def test_checkpoint(kernels):
-    assert_same_as_xla(lambda f: gradients(jax.checkpoint(f)), *TINY.arrays().values())
-
-
-def test_gradients_of_gradients(kernels):
-    def second(function):
-        return gradients(lambda *args: sum(jnp.sum(g**2) for g in gradients(function)(*args)) / 99)
-
-    assert_same_as_xla(second, *TINY.arrays().values())
-
-
 def test_a_batch_too_large_to_index_goes_in_pieces(kernels, monkeypatch, retrace):
     monkeypatch.setattr(_launch, "_MOST_ELEMENTS", 45)
     case = Conv((5, 5, 2), (2,))
@@ -168,15 +145,16 @@ def test_an_example_too_large_to_index_is_refused():
         kernels_in(im2col, x, x)
 
 
-@pytest.mark.parametrize("mode", ["shard_map", "explicit"])
-def test_a_sharded_batch_has_the_gradients_of_one_device(mode):
-    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
-    specs = P("data"), P("data"), P(), P("data")
-    arrays = list(Conv((4, 5, 2), (2,), 3).arrays().values())
-    function = positional(None)
-    want = jax.jit(gradients(function))(*arrays)
-    with jax.set_mesh(mesh):
-        if mode == "shard_map":
-            function = jax.shard_map(function, in_specs=specs, out_specs=P("data"))
-        arrays = [jax.device_put(a, spec) for a, spec in zip(arrays, specs, strict=True)]
-        assert_close(jax.jit(gradients(function))(*arrays), want, 1e-5)
+@needs_gpu
+def test_a_batch_past_2_31_elements():
+    """Image `i` holds `i % 251`, so a wrapped index would show."""
+    levels = (jnp.arange(2**14 + 7) % 251).astype(bf16)[:, None, None, None]
+
+    @jax.jit
+    def mistakes(levels):
+        x = jnp.broadcast_to(levels, (len(levels), 32, 32, 128))
+        conv = functools.partial(jd.depthwise_conv, kernel=jnp.ones((1, 1, 1, 128), bf16))
+        y, pullback = jax.vjp(functools.partial(conv, implementation="pallas"), x)
+        return (y != levels).any() | (pullback(y)[0] != levels).any()
+
+    assert not mistakes(levels)

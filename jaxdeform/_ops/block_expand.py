@@ -18,6 +18,9 @@ from jaxdeform._window import Padding, Steps, Window, window_size
 
 Order = Literal["channel", "tap"]
 
+# XLA runs a stack of slices faster than a gather, but takes long to compile many.
+_MOST_SLICES = 32
+
 
 def block_expand(
     x: ArrayLike,
@@ -171,6 +174,8 @@ class _BlockOp(Op):
             if stride == size == window.extent[axis]:
                 x = lax.slice_in_dim(x, 0, out * size, axis=axis)
                 x = x.reshape(*x.shape[:axis], out, size, *x.shape[axis + 1 :])
+            elif size > _MOST_SLICES:
+                x = jnp.take(x, _pixels(window, axis), axis, mode="clip")
             else:
                 firsts = range(0, window.extent[axis], window.dilation[axis])
                 span = (out - 1) * stride + 1
@@ -217,3 +222,9 @@ class BlockShrink(_BlockOp):
         self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
     ) -> list[Array]:
         return [kernels.expand(self.window, cotangents[0], self.by_channel)]
+
+
+def _pixels(window: Window, axis: int) -> Array:
+    """`(outputs, taps)`: where each tap is in the padded image."""
+    outputs, taps = jnp.indices((window.output[axis], window.size[axis]))
+    return window.position(axis, outputs, taps) + window.padding[axis][0]

@@ -1,0 +1,71 @@
+"""Reports what runs on this machine, and checks every kernel against XLA."""
+
+import functools
+import importlib.metadata
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdeform import _launch
+from jaxdeform._examples import EXAMPLES, Example
+
+_LIMITS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
+_BATCH = (4099,)  # ragged, and large enough for the kernels that only large inputs take
+
+
+def _both_passes(example: Example, arrays: Any, cotangent: Any, **options: Any) -> Any:
+    y, pullback = jax.vjp(functools.partial(example, **options), arrays)
+    return y, pullback(cotangent)
+
+
+def _default(example: Example) -> str:
+    text = jax.jit(example.__call__).lower(example.arrays(_BATCH)).as_text()
+    return "pallas" if "mosaic_gpu" in text else "xla"
+
+
+def _error(example: Example, dtype: str) -> float:
+    """The largest relative error of the kernels' output and gradients."""
+    arrays = example.arrays(_BATCH, jnp.dtype(dtype))
+    y = jax.eval_shape(example, arrays)
+    inputs = arrays, np.random.default_rng(1).standard_normal(y.shape).astype(y.dtype)
+    wide = functools.partial(jax.tree.map, lambda a: np.asarray(a, np.float32))
+    with jax.default_matmul_precision("highest"):
+        got, want = (
+            jax.jit(functools.partial(_both_passes, example, implementation=name))(*values)
+            for name, values in [("pallas", inputs), ("xla", wide(inputs))]
+        )
+    errors = jax.tree.map(lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), wide(got), want)
+    return float(np.max(jax.tree.leaves(errors)))
+
+
+def _main() -> int:
+    device = jax.devices()[0]
+    packages = "jaxdeform", "jax", "jaxlib", "flax"
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    print(f"{device.device_kind} ({' '.join(device.client.platform_version.split())})")
+    is_cuda = "cuda" in device.client.platform_version.lower()
+    reason = _launch.obstacle("cuda" if is_cuda else device.platform, [])
+    if reason:
+        print(f"The kernels cannot run here: {reason}.")
+
+    print(f"\n{'op':18}{'default':9}{'' if reason else 'error in ' + ', '.join(_LIMITS)}")
+    failures = 0
+    for example in EXAMPLES:
+        print(f"{example.op.__name__:18}{_default(example):9}", end="", flush=True)
+        for dtype, limit in {}.items() if reason else _LIMITS.items():
+            error = _error(example, dtype)
+            failures += not error <= limit
+            print(f"{error:.0e} {'ok' if error <= limit else 'WRONG':7}", end="", flush=True)
+        print()
+    if failures:
+        print(
+            f'\n{failures} checks failed. Pass implementation="xla" to those ops on this machine.'
+        )
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

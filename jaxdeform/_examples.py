@@ -1,0 +1,55 @@
+"""A small call of every public op, for `python -m jaxdeform` and for the conformance tests."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+import jaxdeform as jd
+from jaxdeform._indexing import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """`shapes` leave out the batch axes, which all arrays have but a `kernel`."""
+
+    op: Callable[..., Any]
+    shapes: Mapping[str, Shape]
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, arrays: Mapping[str, Any], **options: Any) -> Array:
+        result = self.op(**arrays, **self.options, **options)
+        return result[0] if isinstance(result, tuple) else result
+
+    def arrays(self, batch: Shape, dtype: DTypeLike = np.float32, seed: int = 0) -> dict[str, Any]:
+        random = np.random.default_rng(seed)
+        return {
+            name: random.uniform(-1, 1, shape if name == "kernel" else batch + shape).astype(dtype)
+            for name, shape in self.shapes.items()
+        }
+
+
+EXAMPLES = [
+    Example(jd.deform_conv, {"x": (5, 8), "offset": (5, 2), "mask": (5, 2), "kernel": (2, 8, 8)}),
+    Example(jd.deform_im2col, {"x": (5, 3), "offset": (5, 2)}, {"kernel_size": (2,)}),
+    Example(
+        jd.deform_aggregate,
+        {"x": (5, 4), "offset": (5, 4), "weights": (5, 4)},
+        {"kernel_size": (2,)},
+    ),
+    Example(
+        jd.deform_attention,
+        {"value": (8, 2, 2), "locations": (3, 2, 2, 1, 2), "weights": (3, 2, 2, 1)},
+        {"level_shapes": ((2, 3), (1, 2))},
+    ),
+    Example(jd.grid_sample, {"x": (3, 4, 3), "grid": (2, 5, 2)}),
+    Example(jd.depthwise_conv, {"x": (5, 6), "kernel": (3, 1, 6)}, {"strides": 2}),
+    Example(jd.normalize, {"x": (3, 6)}),
+    Example(jd.upsample_nearest, {"x": (2, 3, 2)}, {"size": (3, 6)}),
+    Example(jd.block_expand, {"x": (3, 4, 2)}, {"block": (2, 2)}),
+    Example(jd.block_sequence, {"x": (5, 2)}, {"block": (3,), "order": "tap"}),
+    Example(jd.block_shrink, {"blocks": (3, 6)}, {"size": (5,), "block": (3,)}),
+]

@@ -1,0 +1,223 @@
+"""Every public op under JAX's transformations and on many devices, with its kernels in place.
+
+An op joins by its line in `jaxdeform/_examples.py`. The same op in XLA is the oracle: JAX
+transforms that by its own rules.
+"""
+
+import functools
+import re
+from contextlib import nullcontext
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxdeform as jd
+from jaxdeform._examples import EXAMPLES
+from tests import interpreter
+from tests.harness import ON_GPU, assert_close, kernels_in, lowered_for_cuda
+
+
+def name_of(example):
+    return example.op.__name__
+
+
+# One worker takes all of an op's tests, which then share compiled passes.
+@pytest.fixture(
+    params=[pytest.param(e, marks=pytest.mark.xdist_group(name_of(e))) for e in EXAMPLES],
+    ids=name_of,
+)
+def example(request):
+    return request.param
+
+
+@pytest.fixture
+def opaque(kernels, monkeypatch):
+    if not ON_GPU:
+        interpreter.make_opaque(monkeypatch)
+
+
+def gradients(function):
+    return jax.value_and_grad(lambda arrays: jnp.sum(jnp.sin(function(arrays)) ** 2))
+
+
+def with_kernels(example):
+    return functools.partial(example, implementation="pallas")
+
+
+def assert_same_as_xla(example, program, arrays):
+    functions = [functools.partial(example, implementation=i) for i in ("pallas", "xla")]
+    assert_close(*(jax.jit(program(function))(arrays) for function in functions), 2e-5)
+
+
+def stacked(arrays, axes):
+    return {
+        name: a if axes[name] is None else np.stack([a, 0.3 - 0.9 * a], axes[name])
+        for name, a in arrays.items()
+    }
+
+
+def batch_axes(arrays):
+    return {name: None if name == "kernel" else 0 for name in arrays}
+
+
+def scanned(function):
+    return lambda arrays: lax.scan(lambda c, arrays: (c, function(arrays)), 0, arrays)[1]
+
+
+def in_flax(function):
+    """Each array is a parameter with two leading axes: one for `nn.scan`, and one for `nn.vmap`."""
+
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, carry, _):
+            return carry, function(dict(self.variables["params"]))
+
+    axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": False}}
+    layers = nn.scan(
+        nn.vmap(nn.remat(Layer), in_axes=None, out_axes=(None, 0), axis_size=2, **axes),
+        length=2,
+        **axes,
+    )
+    return lambda arrays: layers().apply({"params": arrays}, 0, None)[1]
+
+
+def first_order_programs(example):
+    """Pairs of a transformation of the op, and its input. Most launch on a batch of two."""
+    one, two = example.arrays(()), example.arrays((2,))
+    every = dict.fromkeys(one, 0)
+    programs = {
+        "checkpoint": (lambda f: gradients(jax.checkpoint(f)), two),
+        "scan": (lambda f: gradients(scanned(f)), stacked(two, every)),
+        "flax": (lambda f: gradients(in_flax(f)), stacked(stacked(two, every), every)),
+        "per-example": (
+            lambda f: jax.vmap(gradients(f), (batch_axes(one),)),
+            stacked(two, batch_axes(one)) if "kernel" in one else two,
+        ),
+    }
+    for name in one:
+        axes = {other: -1 if other == name else None for other in one}
+        alone = two if name == "kernel" else one
+        programs[f"vmap {name}"] = (
+            lambda f, axes=axes: gradients(jax.vmap(f, (axes,))),
+            stacked(alone, axes),
+        )
+    inner = {name: None if name == "kernel" else 1 for name in one}
+    programs["nested"] = (
+        lambda f: gradients(jax.vmap(jax.vmap(f, (inner,)))),
+        stacked(stacked(one, inner), every),
+    )
+    return programs
+
+
+def test_every_public_op_has_an_example():
+    assert sorted(map(name_of, EXAMPLES)) == sorted(jd.__all__)
+
+
+def test_transformations_give_what_xla_does(example, opaque):
+    programs, arrays = zip(*first_order_programs(example).values(), strict=True)
+
+    def together(function):
+        return lambda arrays: [p(function)(a) for p, a in zip(programs, arrays, strict=True)]
+
+    assert_same_as_xla(example, together, arrays)
+
+
+def test_transformations_keep_both_passes_on_the_kernels(example):
+    """Forward and backward are each a launch, and nothing of the XLA definition is beside them."""
+    for name, (program, arrays) in first_order_programs(example).items():
+        text = str(jax.make_jaxpr(program(with_kernels(example)))(arrays))
+        assert "wanted=None" in text and "wanted=(True" in text, name
+        assert not re.search(r"gather|scatter|dot_general|conv_general|sqrt|\bpad\b", text), name
+    function = with_kernels(example)
+    program, arrays = first_order_programs(example)["flax"]
+    plain = kernels_in(gradients(function), example.arrays((2,)))
+    assert len(plain) >= 2 and set(kernels_in(program(function), arrays)) == set(plain)
+
+
+def test_gradients_that_nobody_asked_for_launch_nothing(example):
+    arrays, function = example.arrays((2,)), with_kernels(example)
+    image, *others = arrays
+    assert "mosaic" not in lowered_for_cuda(jax.grad(lambda s: s * function(arrays).size), 1.0)
+    if others:
+        own = [
+            set(kernels_in(jax.grad(lambda a, n=n: function(arrays | {n: a}).sum()), arrays[n]))
+            for n in (image, others[0])
+        ]
+        assert own[0] and own[1] and not own[0] & own[1]
+
+
+def test_higher_derivatives(example, opaque):
+    def program(function):
+        def sharpness(arrays):
+            return sum(jnp.sum(g**2) for g in gradients(function)(arrays)[1].values())
+
+        def two_outputs(arrays):
+            return function(jax.tree.map_with_path(first_image, arrays)).ravel()[:2]
+
+        return lambda arrays: (jax.grad(sharpness)(arrays), jax.jacrev(two_outputs)(arrays))
+
+    def first_image(path, array):
+        return array if "kernel" in example.shapes else array[0]
+
+    assert_same_as_xla(example, program, example.arrays((2,)))
+
+
+def test_an_empty_batch(example, kernels):
+    arrays = example.arrays((0,))
+    value, got = jax.jit(gradients(with_kernels(example)))(arrays)
+    assert value == 0
+    jax.tree.map(lambda g, a: np.testing.assert_array_equal(g, 0 * a, strict=True), got, arrays)
+
+
+def test_eager_calls_compile_once(example, opaque, caplog):
+    step = gradients(with_kernels(example))
+    step(example.arrays((2,)))
+    with jax.log_compiles():
+        step(example.arrays((2,), seed=1))
+    assert not [record for record in caplog.records if "ompil" in record.getMessage()]
+
+
+def test_xla_has_forward_derivatives_and_exports(example):
+    function = jax.jit(functools.partial(example, implementation="xla"))
+    arrays, tangents = example.arrays((2,)), example.arrays((2,), seed=1)
+    y, tangent = jax.jit(lambda a, t: jax.jvp(function, (a,), (t,)))(arrays, tangents)
+    (back,) = jax.jit(lambda a, y: jax.vjp(function, a)[1](y))(arrays, tangent)
+    assert_close(
+        sum(np.vdot(back[n], tangents[n]) for n in arrays), np.vdot(tangent, tangent), 1e-5
+    )
+    assert_close(jax.export.export(function)(arrays).call(arrays), y, 1e-6)
+
+
+def sharded(example, mode):
+    """A function of the op's arrays, and a mesh and specs that shard their batch."""
+    kind = AxisType.Auto if mode == "automatic" else AxisType.Explicit
+    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
+    specs = {name: P() if name == "kernel" else P("data") for name in example.shapes}
+    function = with_kernels(example)
+    if mode == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=P("data"))
+    return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+
+
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+def test_a_sharded_batch_is_not_gathered(example, mode, monkeypatch):
+    if ON_GPU:
+        pytest.skip("runs on four host devices, where a GPU's workers have no time to spare")
+    # Interpreted kernels are loops over flat indices, which XLA could not partition by itself.
+    interpreter.install(monkeypatch)
+    arrays = example.arrays((4,))
+    want = jax.jit(gradients(functools.partial(example, implementation="xla")))(arrays)
+    function, shardings = sharded(example, mode)
+    arrays = jax.device_put(arrays, shardings)
+    with jax.set_mesh(shardings[next(iter(arrays))].mesh) if mode != "automatic" else nullcontext():
+        compiled = jax.jit(gradients(function)).lower(arrays).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    got = compiled(arrays)
+    assert_close(got, want, 2e-5)
+    assert all(g.sharding.is_equivalent_to(shardings[n], g.ndim) for n, g in got[1].items())
