@@ -12,8 +12,9 @@ from typing import Any
 
 import jax
 
-from benchmarks import deform_conv, depthwise_conv, measure, memory_bound, report, sampling
+from benchmarks import deform_conv, depthwise_conv, measure, memory_bound, report, sampling, stress
 from benchmarks.contenders import installed
+from jaxdeform._kernels import lanes
 
 OPS: dict[str, dict[str, Any]] = {
     "deform_conv": deform_conv.CASES,
@@ -25,16 +26,22 @@ OPS: dict[str, dict[str, Any]] = {
     "upsample_nearest": memory_bound.UPSAMPLE,
     "block_expand": memory_bound.BLOCKS,
     "between": memory_bound.BETWEEN,
+    **stress.TABLES,
 }
+
+
+def _stem(case: str) -> str:
+    return case.split(":")[0]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    cases = list(dict.fromkeys(case for op in OPS.values() for case in op))
+    cases = list(dict.fromkeys(_stem(case) for op in OPS.values() for case in op))
     parser.add_argument("--op", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--case", nargs="+", choices=cases, metavar="CASE", help=", ".join(cases))
     parser.add_argument("--dtype", nargs="+", choices=measure.TOLERANCES, default=["bfloat16"])
     parser.add_argument("--no-peers", action="store_true", help="time jaxdeform alone")
+    parser.add_argument("--capability", help="take the route of another card, such as 8.0")
     parser.add_argument("--kernels", action="store_true", help="print each of our kernels' time")
     parser.add_argument("--json", type=pathlib.Path, help="save every figure here")
     parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
@@ -53,11 +60,12 @@ def setting() -> str:
 
 
 def run(op: str, dtype: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    names = [name for name in OPS[op] if name in (arguments.case or OPS[op])]
+    names = [name for name in OPS[op] if not arguments.case or _stem(name) in arguments.case]
+    peers = not arguments.no_peers and op not in stress.TABLES
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         problems = pool.map(lambda name: OPS[op][name].problem(dtype), names)
         ready = [
-            measure.prepare(name, problem, dtype, not arguments.no_peers, pool)
+            measure.prepare(name, problem, dtype, peers, pool)
             for name, problem in zip(names, problems, strict=True)
         ]
     results = {}
@@ -73,12 +81,16 @@ def main() -> None:
     measure.log.setLevel(logging.INFO)
     measure.log.addHandler(logging.StreamHandler())
     arguments, figures = parse(), {}
+    route = f" as {arguments.capability}" if arguments.capability else ""
+    if arguments.capability:
+        lanes.capability = lambda: tuple(map(int, arguments.capability.split(".")))  # type: ignore[assignment, return-value]
     for op in arguments.op:
         for dtype in arguments.dtype:
             if not (results := run(op, dtype, arguments)):
                 continue
-            key, text = f"{op} {dtype}", f"{report.table(results)}\n\n{setting()}."
-            print(f"\n{key}, microseconds, forward / forward + backward\n\n{text}", flush=True)
+            table = report.variations(results) if op in stress.TABLES else report.table(results)
+            key, text = f"{op} {dtype}{route}", f"{table}\n\n{setting()}."
+            print(f"\n{key}, microseconds\n\n{text}", flush=True)
             figures[key] = results
             if arguments.write:
                 report.write(key, text)

@@ -1,6 +1,7 @@
 """Implementations in JAX and in torch, behind one way to run, check and time them."""
 
 import dataclasses
+import functools
 import importlib.util
 import statistics
 import threading
@@ -152,6 +153,6 @@ def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> Array:
-    values = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
-    return jax.device_put(values.astype(jnp.dtype(dtype)))
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxdeform as jd
-from benchmarks import plain
+from benchmarks import offsets, plain
 from benchmarks.contenders import Jax, Problem, Torch, installed, normal, with_torch_positions
 
 
@@ -20,15 +20,17 @@ class Case:
     stride: int = 1
     groups: int = 1
     offset_groups: int = 1
+    spread: offsets.Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
         images, height, width, channels = self.x
         places = images, -(-height // self.stride), -(-width // self.stride)
         samples, inputs = self.offset_groups * self.size**2, channels // self.groups
         kernel = self.size, self.size, inputs, self.features
+        offset = offsets.for_window(self.spread, self.x, self.offset_groups, self.size, self.stride)
         arrays = {
             "x": normal(0, self.x, dtype),
-            "offset": normal(1, (*places, 2 * samples), dtype, 2.0),
+            "offset": jnp.asarray(offset, dtype),
             "kernel": normal(2, kernel, dtype, inputs**-0.5 / self.size),
             "mask": normal(3, (*places, samples), dtype),
         }

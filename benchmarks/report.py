@@ -30,7 +30,23 @@ def table(cases: Mapping[str, Mapping[str, Result]]) -> str:
     if ratios:
         means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
         rows.append(["geometric mean", *[""] * len(names), _pair(means, "**{:.2f}x**"), "", ""])
-    return "\n".join("| " + " | ".join(row) + " |" for row in rows)
+    return _markdown(rows)
+
+
+def variations(cases: Mapping[str, Mapping[str, Result]]) -> str:
+    """A row for each case and a column for each variation, of forward + backward."""
+    grid: dict[str, dict[str, Result]] = {}
+    for name, results in cases.items():
+        case, variation = name.split(": ")
+        grid.setdefault(case, {})[variation] = results["jaxdeform"]
+    header = ["case", *next(iter(grid.values())), "worst / usual", "scratch MB, usual / most"]
+    rows = [header, ["---"] * len(header)]
+    for case, row in grid.items():
+        times = [result.microseconds[1] for result in row.values()]
+        scratch = [result.scratch_bytes[1] / 1e6 for result in row.values()]
+        summary = [f"{max(times) / times[0]:.1f}x", _pair([scratch[0], max(scratch)])]
+        rows.append([case, *(f"{time:.0f}" for time in times), *summary])
+    return _markdown(rows)
 
 
 def kernels(result: Result) -> str:
@@ -46,6 +62,10 @@ def write(key: str, text: str) -> None:
     if not found:
         raise ValueError(f"{PAGE} has no place for this table. Add {start} and {end} to it.")
     PAGE.write_text(page)
+
+
+def _markdown(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in rows)
 
 
 def _pair(values: Sequence[float], form: str = "{:.0f}") -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jaxdeform as jd
-from benchmarks import plain
+from benchmarks import offsets, plain
 from benchmarks.contenders import Jax, Problem, Torch, installed, normal, with_torch_positions
 
 
@@ -19,11 +19,12 @@ from benchmarks.contenders import Jax, Problem, Torch, installed, normal, with_t
 class Aggregate:
     x: tuple[int, int, int, int]
     groups: int
+    spread: offsets.Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
         arrays = {
             "x": normal(0, self.x, dtype),
-            "offset": normal(1, (*self.x[:3], self.groups * 18), dtype, 2.0),
+            "offset": jnp.asarray(offsets.for_window(self.spread, self.x, self.groups), dtype),
             "weights": normal(2, (*self.x[:3], self.groups * 9), dtype),
         }
         return Problem(arrays, jd.deform_aggregate, {"jax.numpy": Jax("peer", self.jax_numpy)})
@@ -41,6 +42,7 @@ class Attention:
     heads: int = 8
     depth: int = 32
     points: int = 4
+    spread: offsets.Spread = "usual"
 
     @property
     def starts(self) -> list[int]:
@@ -53,9 +55,11 @@ class Attention:
         else:
             centres = np.concatenate([_pixel_centres(s).reshape(1, -1, 2) for s in self.levels], 1)
         shape = (self.images, centres.shape[1], self.heads, len(self.levels), self.points)
-        offsets = 2 * random.standard_normal((*shape, 2)) / np.array(self.levels)[:, None, ::-1]
+        sizes = np.array(self.levels)[:, None, ::-1]
+        start = np.broadcast_to(centres[:, :, None, None, None] * sizes - 0.5, (*shape, 2))
+        locations = (start + offsets.shifts(self.spread, start, sizes) + 0.5) / sizes
         # deformops takes locations in the values' dtype. Rounding to it gives all the same ones.
-        locations = (centres[:, :, None, None, None] + offsets).astype(jnp.dtype(dtype))
+        locations = locations.astype(jnp.dtype(dtype))
         arrays = {
             "value": normal(0, (self.images, self.starts[-1], self.heads, self.depth), dtype),
             "locations": jax.device_put(locations.astype(np.float32)),
@@ -93,11 +97,12 @@ class Attention:
 @dataclasses.dataclass
 class Warp:
     x: tuple[int, int, int, int]
+    spread: offsets.Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
         size = self.x[1:3]
-        flow = 2 * np.random.default_rng(1).standard_normal((*self.x[:3], 2), np.float32)
-        grid = 2 * (_pixel_centres(size) + flow / size[::-1]) - 1
+        start = np.broadcast_to(_pixel_centres(size) * size[::-1] - 0.5, (*self.x[:3], 2))
+        grid = (2 * (start + offsets.shifts(self.spread, start, size[::-1])) + 1) / size[::-1] - 1
         arrays = {"x": normal(0, self.x, dtype), "grid": jax.device_put(grid.astype(np.float32))}
         # Positions that are rounded differently may fall on either side of a pixel.
         others: dict[str, Jax | Torch] = {"jax.numpy": Jax("peer", self.jax_numpy, tolerance=0.02)}

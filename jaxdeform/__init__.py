@@ -1,5 +1,8 @@
 """Deformable convolution and its relatives for JAX, on Pallas GPU kernels."""
 
+import importlib as _importlib
+import types as _types
+
 from jaxdeform._ops.block_expand import block_expand, block_sequence, block_shrink
 from jaxdeform._ops.deform_aggregate import deform_aggregate
 from jaxdeform._ops.deform_attention import deform_attention
@@ -9,6 +12,7 @@ from jaxdeform._ops.grid_sample import grid_sample
 from jaxdeform._ops.normalize import normalize
 from jaxdeform._ops.upsample_nearest import upsample_nearest
 
+__version__ = "0.1.0"
 __all__ = [
     "block_expand",
     "block_sequence",
@@ -22,3 +26,10 @@ __all__ = [
     "normalize",
     "upsample_nearest",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """Imports the layers, and so Flax, only when they are first used."""
+    if name == "linen":
+        return _importlib.import_module("jaxdeform.linen")
+    raise AttributeError(f"module 'jaxdeform' has no attribute {name!r}")

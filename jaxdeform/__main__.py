@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxdeform
 from jaxdeform import _launch
 from jaxdeform._examples import EXAMPLES, Example
 
@@ -43,8 +44,8 @@ def _error(example: Example, dtype: str) -> float:
 
 def _main() -> int:
     device = jax.devices()[0]
-    packages = "jaxdeform", "jax", "jaxlib", "flax"
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "flax")]
+    print(f"jaxdeform {jaxdeform.__version__}", *versions, sep=", ")
     print(f"{device.device_kind} ({' '.join(device.client.platform_version.split())})")
     is_cuda = "cuda" in device.client.platform_version.lower()
     reason = _launch.obstacle("cuda" if is_cuda else device.platform, [])

@@ -1,5 +1,6 @@
 """Argument checks that several ops share. An error names the argument, and what would fit."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,17 @@ def divides(name: str, count: int, whole: int, what: str) -> None:
         raise ValueError(f"{name} must divide {what} ({whole}), but it is {count}.")
 
 
+def number(name: str, value: Any) -> float:
+    if isinstance(value, Tracer) or not jnp.isscalar(value):
+        raise TypeError(f"{name} must be a number, known while tracing, but it is {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, but it is {value}.")
+    return float(value)
+
+
 def floating(name: str, array: ArrayLike) -> Array:
+    if array is None:
+        raise TypeError(f"{name} must be a floating-point array, but it is None.")
     array = jnp.asarray(array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{name} must be a floating-point array, but its dtype is {array.dtype}.")

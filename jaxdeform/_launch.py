@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax._src import config
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -154,7 +155,9 @@ def _forward(launch: Launch, *primals: Any) -> tuple[list[Array], Any]:
 
 def _backward(_: Launch, residuals: Any, cotangents: Sequence[Any]) -> tuple[Array | None, ...]:
     launch, operands = residuals
-    cotangents = [c if isinstance(c, Array) else ad.zeros_like_aval(c.aval) for c in cotangents]
+    cotangents = [
+        ad.zeros_like_aval(c.aval) if isinstance(c, SymbolicZero) else c for c in cotangents
+    ]
     gradients = iter(launch(*operands, *cotangents))
     return tuple(next(gradients) if wanted else None for wanted in launch.wanted)
 

@@ -26,6 +26,7 @@ def offset_and_mask(
     if max_offset is not None:
         offset = max_offset * jnp.tanh(offset)
     if base_offset is not None:
+        base_offset = jnp.asarray(base_offset)
         sizes = zip(base_offset.shape[::-1], offset.shape[::-1], strict=False)
         if base_offset.ndim > offset.ndim or any(a not in (1, b) for a, b in sizes):
             raise ValueError(

@@ -50,9 +50,8 @@ class Op(abc.ABC):
 
 def widen(array: Array) -> Array:
     """A float array in float32 at least, so that it, and its gradient, are summed in that."""
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        return array
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return array.astype(jnp.float32) if narrow else array
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:

@@ -1,6 +1,7 @@
 """Where each op's samples fall: the one thing in which the sampling ops differ."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -33,7 +34,10 @@ class WindowSampler(Sampler):
                 f"remove_center needs odd sizes and more than one tap, but kernel_size is "
                 f"{window.size}."
             )
-        return cls((window.image,), border, True, window, float(scale), bool(remove_center))
+        if math.prod(window.output) >= 2**31:
+            raise ValueError(f"An output must have fewer than 2**31 pixels, not {window.output}.")
+        scale = _checks.number("offset_scale", scale)
+        return cls((window.image,), border, True, window, scale, bool(remove_center))
 
     @property
     def points(self) -> int:
@@ -49,7 +53,7 @@ class WindowSampler(Sampler):
             if self.scale != 1:
                 from_centre = taps[axis] * window.dilation[axis] - window.centre[axis]
                 stretch = (self.scale - 1) * from_centre.astype(offset.dtype)
-                offset = self.scale * offset + stretch
+                offset = self.scale * bounded(offset) + stretch
             # Split before adding the pixel's index, which would cost the fraction its low bits.
             whole, fraction = split(offset)
             low = whole + window.position(axis, outputs[axis], taps[axis])

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._indexing import Index, Shape, every, pick, ravel, starts, unravel
+from jaxdeform._window import LONGEST_AXIS
 
 Border = Literal["zeros", "mmcv", "caffe"]
 
@@ -101,6 +102,13 @@ class Sampler(abc.ABC):
     # Whether an op's coordinates are (x, y), the reverse of the order of the axes.
     x_first: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        if self.cells >= 2**31 or max(map(max, self.levels)) > LONGEST_AXIS:
+            raise ValueError(
+                f"A sampled image must have fewer than 2**31 pixels, counting a border of one, and "
+                f"{LONGEST_AXIS:,} at most along an axis. Got {', '.join(map(str, self.levels))}."
+            )
+
     @abc.abstractmethod
     def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
         """Where the `point`-th sample of a flat output position falls. Lists run over the axes."""
@@ -170,7 +178,8 @@ class Sampler(abc.ABC):
         Returns:
           `(queries, groups, points, depth)`.
         """
-        dtype = jnp.result_type(jnp.float32, x, coordinates, *[weights] * (weights is not None))
+        arrays = [array for array in (x, coordinates, weights) if array is not None]
+        dtype = jnp.float64 if any(a.dtype == jnp.float64 for a in arrays) else jnp.float32
         # Widened before the gather, so that its transpose sums in float32.
         x, coordinates = x.astype(dtype), coordinates.astype(dtype)
         query, group, point = (
@@ -179,7 +188,7 @@ class Sampler(abc.ABC):
         stencil = self.locate(query, point, jnp.unstack(lax.stop_gradient(coordinates), axis=-1))
 
         # Zeros with a derivative of one: they give autodiff the slopes that the kernels use.
-        finite = jnp.where(jnp.isfinite(coordinates), coordinates, 0)
+        finite = jnp.where(jnp.isinf(coordinates), 0, coordinates)
         nudges = self.reorder(jnp.unstack(finite - lax.stop_gradient(finite), axis=-1))
         axes = [
             axis._replace(fraction=axis.fraction + axis.slope * nudge)

@@ -47,7 +47,8 @@ class Window:
         dilation = per_axis("kernel_dilation", dilation, len(size))
         extent = _extent(size, dilation)
         pairs = list(_pairs(padding, image, extent, strides))
-        for axis, (low, high) in enumerate(pairs if ceil_mode else ()):
+        is_same = isinstance(padding, str) and padding.upper() == "SAME"  # which fixes the size
+        for axis, (low, high) in enumerate(pairs if ceil_mode and not is_same else ()):
             spare = low + image[axis] + high - extent[axis]
             pairs[axis] = low, high + (-spare if spare < 0 else -spare % strides[axis])
         window = cls(image, size, strides, dilation, tuple(pairs))

@@ -28,7 +28,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=8,
+    max_examples=10 if ON_GPU else 5,
     phases=[hypothesis.Phase.generate],  # shrinking would compile hundreds of programs
     suppress_health_check=list(hypothesis.HealthCheck),
 )

@@ -83,6 +83,14 @@ def test_worked_values(block, stride, ceil_mode, rows, implementation):
     assert jd.block_expand(x, (block,), **more).tolist() == rows
 
 
+def test_same_padding_fixes_the_size_in_ceil_mode_too():
+    assert jd.block_expand(jnp.ones((8, 8, 1)), (1, 1), strides=2, padding="SAME").shape == (
+        4,
+        4,
+        1,
+    )
+
+
 def test_an_infinity_is_copied_and_not_multiplied(implementation):
     x = jnp.array([[1], [jnp.inf], [3]], f32)
     function = functools.partial(jd.block_expand, block=(2,), implementation=implementation)

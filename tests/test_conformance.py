@@ -208,7 +208,7 @@ def sharded(example, mode):
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 def test_a_sharded_batch_is_not_gathered(example, mode, monkeypatch):
     if ON_GPU:
-        pytest.skip("runs on four host devices, where a GPU's workers have no time to spare")
+        pytest.skip("runs on four host devices, and so in the suite without a GPU")
     # Interpreted kernels are loops over flat indices, which XLA could not partition by itself.
     interpreter.install(monkeypatch)
     arrays = example.arrays((4,))

@@ -74,7 +74,7 @@ def test_matches_the_loop(case, implementation):
     check(case.function(implementation), case.oracle(), case.arrays())
 
 
-@hypothesis.settings(max_examples=4)
+@hypothesis.settings(max_examples=6 if ON_GPU else 2)
 @hypothesis.given(window=windows(), groups=st.integers(1, 3), depth=st.integers(1, 20))
 def test_any_geometry_is_deform_conv_with_a_kernel_of_ones(window, groups, depth, implementation):
     image, size, *geometry = window

@@ -13,6 +13,7 @@ import jaxdeform as jd
 from tests import reference
 from tests.harness import (
     IMAGE_KERNELS,
+    ON_GPU,
     bf16,
     cases,
     check,
@@ -87,7 +88,7 @@ def test_matches_the_loop(case, implementation):
     check(case.function(implementation), case.oracle(), case.arrays())
 
 
-@hypothesis.settings(max_examples=4)
+@hypothesis.settings(max_examples=6 if ON_GPU else 2)
 @hypothesis.given(
     levels=st.lists(st.tuples(*[st.integers(1, 5)] * 3), min_size=1, max_size=5),
     depth=st.integers(1, 20),

@@ -105,6 +105,17 @@ def test_an_infinity_reaches_only_its_own_windows(kernels):
     assert_array_equal(gradients["x"][:, 0], np.where(abs(np.arange(40) - 20) <= 16, np.inf, 0))
 
 
+@pytest.mark.parametrize(
+    ("stride", "length", "want"), [(2, 60, [29] * 3), (1, 31, [29, 29, np.nan])]
+)
+def test_a_nan_reaches_only_the_taps_that_read_it(stride, length, want, kernels):
+    x = jnp.ones((length, 1)).at[-1].set(jnp.nan)
+    options = {"strides": stride, "padding": "VALID", "implementation": "pallas"}
+    both = with_gradients(functools.partial(jd.depthwise_conv, x, **options))
+    _, gradients = both({"kernel": jnp.ones((3, 1, 1))}, jnp.ones((29, 1)))
+    assert_array_equal(gradients["kernel"].ravel(), want)
+
+
 def test_matches_torch(implementation):
     functional = pytest.importorskip("torch.nn.functional")
     case = Depthwise((2, 9, 8, 4), (3, 2), 2, (2, 1), ((1, 1), (2, 2)), (1, 2), bias=True)

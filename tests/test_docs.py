@@ -1,4 +1,4 @@
-"""The examples in the docs, the docstrings and the demo run as written."""
+"""The examples in the docs, the docstrings, the demo and the self-check run as written."""
 
 import doctest
 import pathlib
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdeform as jd
-import jaxdeform.linen
+from jaxdeform import __main__ as self_check
+from jaxdeform._examples import EXAMPLES
+from jaxdeform._ops.normalize import Normalize
 from tests.harness import ON_GPU
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -43,3 +45,19 @@ def test_the_demo_learns_and_draws(tmp_path):
     assert f"deformable: {'Pallas kernels' if ON_GPU else 'XLA'} on" in output
     assert float(re.search(r"deformable: ([\d.]+)%", output)[1]) > 25
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_self_check_passes():
+    command = [sys.executable, "-m", "jaxdeform"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert re.search(rf"deform_conv +{'pallas' if ON_GPU else 'xla'}", output)
+    assert output.count(" ok") == (3 * len(jd.__all__) if ON_GPU else 0)
+
+
+def test_the_self_check_notices_a_wrong_kernel(kernels, monkeypatch, retrace):
+    example = next(e for e in EXAMPLES if e.op is jd.normalize)
+    monkeypatch.setattr(self_check, "_BATCH", (5,))
+    assert self_check._error(example, "float32") < 1e-5
+    jax.clear_caches()
+    monkeypatch.setattr(Normalize, "backward", lambda _, wanted, operands, cotangents: cotangents)
+    assert self_check._error(example, "float32") > 0.1

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -142,6 +143,10 @@ def test_block_shrink(change, message):
     [
         ({"remove_center": True}, "3x3 kernel without its centre needs a multiple of 16"),
         ({"remove_center": True, "kernel_size": (2, 3)}, "remove_center needs odd sizes"),
+        ({"offset": None}, "offset must be a floating-point array, but it is None"),
+        ({"offset_scale": None}, "offset_scale must be a number"),
+        ({"offset_scale": np.inf}, "offset_scale must be finite"),
+        ({"padding": 30_000}, "An output must have fewer than 2**31 pixels"),
         ({"weights": z(4, 4, 18)}, "weights must have shape (4, 4, 9)"),
     ],
 )
@@ -179,3 +184,9 @@ def test_deform_attention(change, message):
 )
 def test_grid_sample(change, message):
     refused(jd.grid_sample, {"x": z(2, 4, 4, 3), "grid": z(2, 5, 5, 2)} | change, message)
+
+
+def test_an_image_too_large_to_index():
+    x = jax.ShapeDtypeStruct((46_340, 46_340, 1), "float32")
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*31 pixels"):
+        jax.eval_shape(jd.grid_sample, x, z(4, 4, 2))

@@ -94,6 +94,13 @@ def test_huge_positions_and_nan(mode, padding_mode, far, implementation):
     )
 
 
+def test_a_nan_position_has_a_nan_gradient_and_gives_the_image_none(implementation):
+    both = with_gradients(functools.partial(jd.grid_sample, implementation=implementation))
+    arrays = {"x": jnp.ones((2, 2, 1)), "grid": jnp.full((1, 1, 2), jnp.nan)}
+    _, gradients = both(arrays, jnp.ones((1, 1, 1)))
+    assert np.isnan(gradients["grid"]).all() and not gradients["x"].any()
+
+
 def test_the_hessian(implementation):
     x = jnp.array([[0.0, 0.0], [0.0, 1.0]])[..., None]
 

@@ -6,6 +6,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.ad_checkpoint import print_saved_residuals
 from jax.experimental.mosaic.gpu import core as mosaic_core
@@ -130,6 +131,13 @@ def test_the_precision_in_force_at_tracing_is_used():
         traced = jax.jit(positional(None)).trace(*TINY.arrays().values())
     with jax.default_matmul_precision("bfloat16"):
         assert "HIGHEST" in traced.lower().as_text()
+
+
+def test_without_jit_and_with_strict_promotion():
+    x, grid = jnp.ones((2, 2, 1), bf16), jnp.zeros((1, 1, 2))
+    with jax.disable_jit(), jax.numpy_dtype_promotion("strict"):
+        y, pullback = jax.vjp(lambda x: jd.grid_sample(x, grid), x)
+        assert pullback(np.ones(y.shape, y.dtype))[0].ravel().tolist() == [0.25] * 4
 
 
 def test_a_batch_too_large_to_index_goes_in_pieces(kernels, monkeypatch, retrace):

@@ -69,9 +69,9 @@ def test_a_bfloat16_gradient_is_summed_in_float32(upsample):
     assert gradients["x"].item() == 1024
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool"])
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool", "float8_e4m3fn"])
 def test_labels_keep_their_dtype(dtype):
-    x = np.array([[1], [0], [1]], dtype)
+    x = np.array([[1], [0], [1]], jnp.dtype(dtype))
     assert_array_equal(jd.upsample_nearest(x, size=(5,)), x[[0, 0, 1, 1, 2]], strict=True)
 
 

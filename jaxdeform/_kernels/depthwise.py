@@ -43,7 +43,9 @@ def tiling(window: Window) -> Tiling:
         return Tiling(2, (4, 8), (3, 3)) if max(window.dilation) == 1 else Tiling(4, (2, 4), (3, 3))
     # Bound by arithmetic: a row of the window at a time, against as long a row as there is.
     short = cdiv(window.output[-1], window.dilation[-1]) <= 14
-    return Tiling(4, (1, 14), (1, 16)) if short else Tiling(2, (1, 28), (1, 32))
+    width, targets, taps = (4, 14, 16) if short else (2, 28, 32)
+    # Under a long stride targets share little, and each would add its own reads to the code.
+    return Tiling(width, (1, min(targets, cdiv(2 * targets, window.strides[-1]))), (1, taps))
 
 
 def correlate(
@@ -74,12 +76,8 @@ def correlate(
             for place, links in plan.links():
                 values = pixels.take(place)
                 for target, tap in links:
-                    more = sums[target] + values * weight(tap)
-                    if not plan.always_exists(tap):  # zero times an infinite pixel is not zero
-                        more = jnp.where(
-                            lanes.pack([weights.has(tap)] * plan.width), more, sums[target]
-                        )
-                    sums[target] = more
+                    exists = plan.tap_always_exists(tap) or weights.has(tap)
+                    sums[target] = _add_product(sums[target], values, weight(tap), exists)
             return sums
 
         sums = dict.fromkeys(np.ndindex(plan.tile), lanes.zeros(plan.width))
@@ -112,12 +110,14 @@ def kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
             # Parts interleave, so that neighbouring tiles are in the caches at the same time.
             image, tile = plan.unravel_tile(turn * parts + part)
             targets, sources, _ = plan.lines(tile, segment)
-            incoming = functools.cache(_Grid(cotangent, plan.width, image, targets, vector).take)
-            pixels, sums = _Grid(x, plan.width, image, sources, channel), dict(sums)
+            outputs = _Grid(cotangent, plan.width, image, targets, vector)
+            pixels = _Grid(x, plan.width, image, sources, channel)
+            sums, incoming = dict(sums), functools.cache(outputs.take)
             for place, links in plan.links():
                 values = pixels.take(place)
                 for target, tap in links:
-                    sums[tap] += values * incoming(target)
+                    exists = plan.target_always_exists(target) or outputs.has(target)
+                    sums[tap] = _add_product(sums[tap], values, incoming(target), exists)
             return sums
 
         sums = dict.fromkeys(np.ndindex(plan.segment), lanes.zeros(plan.width))
@@ -129,6 +129,13 @@ def kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
     out = jax.ShapeDtypeStruct((parts, *window.size, features), jnp.float32)
     count = parts * lanes_a_part
     return lanes.run(depthwise_kernel_gradient, (x, cotangent), out, lanes=count).sum(0)
+
+
+def _add_product(total: Array, a: Array, b: Array, exists: Any) -> Array:
+    """Tiles are rounded up with zeros, but zero times an infinite pixel would not be zero."""
+    if exists is True:
+        return total + a * b
+    return jnp.where(lanes.pack([exists] * total.shape[1]), total + a * b, total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,8 +169,11 @@ class _Plan:
         """The targets, the sources and the taps, each with a line an axis."""
         return list(zip(*map(Slide.lines, self.slides, tile, segment), strict=True))
 
-    def always_exists(self, tap: Shape) -> bool:
-        return all(map(Slide.always_exists, self.slides, tap))
+    def tap_always_exists(self, tap: Shape) -> bool:
+        return all(map(Slide.tap_always_exists, self.slides, tap))
+
+    def target_always_exists(self, target: Shape) -> bool:
+        return all(map(Slide.target_always_exists, self.slides, target))
 
     def links(self) -> Iterator[tuple[Shape, list[tuple[Shape, Shape]]]]:
         """Each source of a tile, in memory order, with the (target, tap) pairs that meet there."""

@@ -55,7 +55,12 @@ class Slide:
     def stride(self) -> int:
         return 1 if self.transposed else self.window.strides[self.axis] // self._common
 
-    def always_exists(self, u: int) -> bool:
+    def target_always_exists(self, j: int) -> bool:
+        """Whether target `j` is within the axis in every tile."""
+        last_block = self.tiles // self._phases - 1
+        return (last_block * self.tile + j) * self._spacing + self._phases <= self._sizes[0]
+
+    def tap_always_exists(self, u: int) -> bool:
         """Whether tap `u` is within the window for every tile and segment."""
         if (self.segments - 1) * self.segment + u >= self._taps:
             return False

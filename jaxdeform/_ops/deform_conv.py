@@ -87,6 +87,7 @@ def deform_conv(
     _checks.implementation(implementation)
     # The kernels are traced late, when a `default_matmul_precision` block may have ended.
     precision = precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
+    precision = tuple(precision) if isinstance(precision, list) else precision
     op = DeformConv(sampler, bool(reproducible), groups, channels // group_channels, precision)
     return _deform_conv(op, implementation, x, offset, kernel, mask, _checks.bias(bias, features))
 

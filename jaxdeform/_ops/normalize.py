@@ -52,8 +52,8 @@ def normalize(
     x = _checks.floating("x", x)
     _checks.one_of("ord", ord, tuple(_EPSILON))
     _checks.implementation(implementation)
-    epsilon = _EPSILON[ord] if epsilon is None else float(epsilon)
-    if not epsilon >= 0:
+    epsilon = _EPSILON[ord] if epsilon is None else _checks.number("epsilon", epsilon)
+    if epsilon < 0:
         raise ValueError(f"epsilon must not be negative, but it is {epsilon}.")
     op = Normalize(ord, epsilon, bool(return_norm), bool(fix_gradient), bool(bp_norm))
     y, *norm = _normalize(op, implementation or "xla", _checks.axes(axis, x), x)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
-from flax.typing import Dtype, Initializer
+from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
 from jaxdeform import _checks, depthwise_conv
@@ -17,7 +17,8 @@ class DepthwiseConv(nn.Module):
     """A convolution with `channel_multiplier` filters for each channel.
 
     Its parameters interchange with those of a `flax.linen.Conv` that has a group for each channel,
-    and its other fields mean what they do there.
+    and its other fields mean what they do there. Products are exact float32, which meets any
+    `precision`.
 
     Example:
       >>> layer = jd.linen.DepthwiseConv(kernel_size=(7, 7), channel_multiplier=2)
@@ -34,6 +35,7 @@ class DepthwiseConv(nn.Module):
     use_bias: bool = True
     dtype: Dtype | None = None
     param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
     kernel_init: Initializer = nn.linear.default_kernel_init
     bias_init: Initializer = nn.initializers.zeros_init()
     implementation: Implementation = None
