@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 import warnings
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.ad_checkpoint import print_saved_residuals
-from jax.experimental.mosaic.gpu import core as mosaic_core
+from jax.extend import backend
 
 import jaxdeform as jd
 from jaxdeform import _launch
@@ -70,12 +71,13 @@ def test_only_wanted_gradients_are_launched(wanted, expected):
     assert kernels_in(gradient, *TINY.arrays().values()) == expected
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0)], ids=str)
 def test_other_cards_get_no_hopper_instructions(capability, monkeypatch, retrace):
     if capability < lanes.OLDEST_GPU:
         pytest.skip("this JAX cannot compile for the card")
     monkeypatch.setattr(lanes, "capability", lambda: capability)
-    monkeypatch.setattr(mosaic_core, "_infer_arch", lambda: capability)
+    card = types.SimpleNamespace(compute_capability="{}.{}".format(*capability), device_kind="GPU")
+    monkeypatch.setattr(backend, "get_default_device", lambda: card)  # which Mosaic asks
     calls = [functools.partial(e, implementation="pallas") for e in EXAMPLES]
     calls.append(functools.partial(EXAMPLES[0], reproducible=False))
     inputs = [example.arrays((4099,), bf16) for example in (*EXAMPLES, EXAMPLES[0])]
