@@ -52,11 +52,11 @@ def softmax_groups(logits: Array, groups: int) -> Array:
 def centres(window: Window, x: Array) -> Array:
     """The pixel at the centre of each window, or zero where that is in the padding."""
     for axis, (size, out) in enumerate(zip(window.image, window.output, strict=True)):
-        first, stride = window.centre[axis] - window.padding[axis][0], window.strides[axis]
-        pads = [(0, 0, 0)] * x.ndim
-        pads[axis - window.rank - 1] = -first, first + (out - 1) * stride + 1 - size, 0
-        x = lax.pad(x, jnp.zeros((), x.dtype), pads)
-        x = lax.slice_in_dim(x, None, None, stride, x.ndim - window.rank - 1 + axis)
+        pixels = window.position(axis, np.arange(out), 0) + window.centre[axis]
+        if not np.array_equal(pixels, np.arange(size)):
+            # Not a pad and a strided slice: XLA aborts when it fuses those into a GPU product.
+            pixels = np.where(pixels < 0, size, pixels)
+            x = jnp.take(x, pixels, axis - window.rank - 1, mode="fill", fill_value=0)
     return x
 
 

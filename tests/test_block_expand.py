@@ -1,6 +1,7 @@
 import functools
 
 import hypothesis
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import jaxdeform as jd
 from tests import reference
 from tests.geometry import Conv, windows
 from tests.harness import (
+    assert_close,
     bf16,
     cases,
     check,
@@ -21,6 +23,7 @@ from tests.harness import (
     needs_gpu,
     normal,
     torch_oracle,
+    wide,
     with_gradients,
 )
 
@@ -81,6 +84,12 @@ def test_worked_values(block, stride, ceil_mode, rows, implementation):
     x = jnp.arange(1.0, 6.0)[:, None]
     more = {"strides": stride, "ceil_mode": ceil_mode, "implementation": implementation}
     assert jd.block_expand(x, (block,), **more).tolist() == rows
+
+
+def test_strided_windows_feed_a_matrix_product():
+    x, matrix = normal(0, (2, 5, 6, 8), bf16), normal(1, (8, 16), bf16)
+    got = jax.jit(lambda x: jd.block_expand(x, (1, 1), strides=2, ceil_mode=False) @ matrix)(x)
+    assert_close(got, wide(x)[:, ::2, ::2] @ wide(matrix), 1e-2)
 
 
 def test_same_padding_fixes_the_size_in_ceil_mode_too():

@@ -18,7 +18,8 @@ from jaxdeform._window import Padding, Steps, Window, window_size
 
 Order = Literal["channel", "tap"]
 
-# XLA runs a stack of slices faster than a gather, but takes long to compile many.
+# XLA runs a stack of slices faster than a gather, but takes long to compile many, and can
+# fail to compile a strided one that feeds a matrix product on a GPU.
 _MOST_SLICES = 32
 
 
@@ -174,12 +175,11 @@ class _BlockOp(Op):
             if stride == size == window.extent[axis]:
                 x = lax.slice_in_dim(x, 0, out * size, axis=axis)
                 x = x.reshape(*x.shape[:axis], out, size, *x.shape[axis + 1 :])
-            elif size > _MOST_SLICES:
+            elif size > _MOST_SLICES or (stride > 1 and out > 1):
                 x = jnp.take(x, _pixels(window, axis), axis, mode="clip")
             else:
                 firsts = range(0, window.extent[axis], window.dilation[axis])
-                span = (out - 1) * stride + 1
-                taps = [lax.slice_in_dim(x, i, i + span, stride, axis) for i in firsts]
+                taps = [lax.slice_in_dim(x, i, i + out, axis=axis) for i in firsts]
                 x = jnp.stack(taps, axis + 1)
         outputs, channel = range(0, x.ndim - 1, 2), x.ndim - 1
         row = (
