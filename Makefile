@@ -5,11 +5,15 @@ WITH ?=
 
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
 CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
+PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: test demo benchmark lint
+.PHONY: test test-all demo benchmark lint
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8
+	$(PYTEST) $(if $(CUDA),,-m 'not thorough')
+
+test-all: $(VENV)/installed
+	$(PYTEST)
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/digits.py

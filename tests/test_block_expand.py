@@ -173,3 +173,11 @@ def test_both_passes_lower_to_mosaic_kernels(case, order):
 def test_large_shapes_match_float64_and_repeat_exactly(case, order):
     function = functools.partial(jd.block_expand, **options(case, block=case.size, order=order))
     check_large(function, {"x": normal(0, case.x, case.dtype)})
+
+
+@pytest.mark.parametrize(
+    ("block", "strides", "overlap"), [((3, 3), 1, True), ((2, 2), 2, False), ((8, 1), 1, False)]
+)
+def test_the_default_takes_the_kernels_only_where_windows_overlap(block, strides, overlap):
+    function = functools.partial(jd.block_expand, block=block, strides=strides)
+    assert bool(kernels_of_both_passes(function, {"x": normal(0, (2, 8, 8, 4))})) == overlap

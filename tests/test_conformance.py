@@ -119,6 +119,7 @@ def test_every_public_op_has_an_example():
     assert sorted(map(name_of, EXAMPLES)) == sorted(jd.__all__)
 
 
+@pytest.mark.thorough
 def test_transformations_give_what_xla_does(example, opaque):
     programs, arrays = zip(*first_order_programs(example).values(), strict=True)
 
@@ -126,6 +127,12 @@ def test_transformations_give_what_xla_does(example, opaque):
         return lambda arrays: [p(function)(a) for p, a in zip(programs, arrays, strict=True)]
 
     assert_same_as_xla(example, together, arrays)
+
+
+@pytest.mark.parametrize("name", ["per-example", "vmap kernel", "nested"])
+def test_vmap_with_weights(name, opaque):
+    example = next(e for e in EXAMPLES if e.op is jd.depthwise_conv)
+    assert_same_as_xla(example, *first_order_programs(example)[name])
 
 
 def test_transformations_keep_both_passes_on_the_kernels(example):
@@ -205,7 +212,13 @@ def sharded(example, mode):
     return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
 
 
-@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "automatic",
+        *(pytest.param(m, marks=pytest.mark.thorough) for m in ("explicit", "shard_map")),
+    ],
+)
 def test_a_sharded_batch_is_not_gathered(example, mode, monkeypatch):
     if ON_GPU:
         pytest.skip("runs on four host devices, and so in the suite without a GPU")

@@ -25,6 +25,7 @@ from tests.harness import (
     torch_oracle,
     wide,
     with_gradients,
+    xla_oracle,
 )
 
 SMALL = {
@@ -131,6 +132,14 @@ def test_chunks_give_the_whole(budget, kernels, monkeypatch, retrace):
     monkeypatch.setattr(op, "_SCRATCH_BYTES", budget)
     case = Conv((5 if budget > 10_000 else 2, 5, 7, 4), (3, 3))
     check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+@needs_gpu
+def test_float32_atomics_in_chunks(monkeypatch, retrace):
+    monkeypatch.setattr(op, "_SCRATCH_BYTES", 4_000_000)
+    case = Conv((8, 32, 32, 16), (3, 3), offset_groups=2)
+    function = functools.partial(case.function("pallas"), reproducible=False)
+    check(function, xla_oracle(case.function(None)), case.arrays())
 
 
 @pytest.mark.parametrize("channels", [1, 40])

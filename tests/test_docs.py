@@ -36,6 +36,7 @@ def test_docstring(public):
     assert result.attempted and not result.failed
 
 
+@pytest.mark.thorough
 def test_the_demo_learns_and_draws(tmp_path):
     for package in ("matplotlib", "optax", "sklearn"):
         pytest.importorskip(package)

@@ -157,8 +157,11 @@ def zeroed_grid(
         def kernel(*refs: Ref) -> None:
             body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *outputs)
 
-        pl.kernel(kernel, (), mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)(*arrays)
-        return [jax.freeze(output) for output in outputs]
+        # XLA can fuse a kernel with slices of its operands or results, as in a loop, and then
+        # forgets that a result is also the zeros that the kernel adds to. Barriers prevent that.
+        call = pl.kernel(kernel, (), mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)
+        call(*lax.optimization_barrier(arrays))
+        return lax.optimization_barrier([jax.freeze(output) for output in outputs])
 
     return launch
 

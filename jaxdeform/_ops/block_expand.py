@@ -154,7 +154,8 @@ def _call(
 ) -> Array:
     _checks.one_of("order", order, get_args(Order))
     _checks.implementation(implementation)
-    if implementation is None and all(window.covers(axis) == 1 for axis in range(window.rank)):
+    overlap = any(window.covers(axis) > 1 and n > 1 for axis, n in enumerate(window.output))
+    if implementation is None and not overlap:
         implementation = "xla"
     return _launch.call(op(window, order == "channel"), implementation, len(batch), operand)[0]
 
