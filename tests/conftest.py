@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 # Workers share one GPU, and tests are too small to gain from autotuning.
@@ -6,6 +7,9 @@ os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_gpu_autotune_level=0",
         "--xla_force_host_platform_device_count=4",
+        # Halves the time to compile an interpreted kernel. Later versions have no such flag.
+        "--xla_cpu_use_fusion_emitters=false"
+        * importlib.metadata.version("jaxlib").startswith("0.10."),
         os.environ.get("XLA_FLAGS", ""),
     ]
 )

@@ -159,6 +159,7 @@ def test_gradients_that_nobody_asked_for_launch_nothing(example):
         assert own[0] and own[1] and not own[0] & own[1]
 
 
+@pytest.mark.thorough
 def test_higher_derivatives(example, opaque):
     def program(function):
         def sharpness(arrays):
