@@ -111,7 +111,7 @@ def plot(net: Net, params: Any, images: Array, path: pathlib.Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--picture", type=pathlib.Path, default="sampling_points.png")
     arguments = parser.parse_args()
 
