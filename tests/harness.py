@@ -13,7 +13,7 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 f32, bf16, f16 = "float32", "bfloat16", "float16"
 LIMITS = {"float64": 1e-12, f32: 1e-5, f16: 1e-3, bf16: 1e-2}
-IMAGE_KERNELS = ["find_cells", "find_starts", "sum_pixels", "sum_runs", "write_entries"]
+IMAGE_KERNELS = ["find_cells", "sum_pixels", "sum_runs", "write_entries"]
 
 
 def cases(table):

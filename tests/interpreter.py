@@ -12,17 +12,20 @@ import numpy as np
 from jax import lax
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public from JAX 0.11
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdeform import _launch
-from jaxdeform._kernels import lanes
+from jaxdeform._kernels import lanes, tiles
 
 real_grid = lanes.grid
 real_obstacle = _launch.obstacle
+_accumulators = []  # shared memory that stands in for registers, in the kernel being traced
 
 
 def install(monkeypatch):
-    for function in MEANINGS:
-        monkeypatch.setattr(lanes, function.__name__, function)
+    for module, functions in MEANINGS.items():
+        for function in functions:
+            monkeypatch.setattr(module, function.__name__, function)
     monkeypatch.setattr(_launch, "obstacle", lambda _, dtypes: real_obstacle("cuda", dtypes))
 
 
@@ -36,13 +39,16 @@ def grid(body, name, types, blocks, warpgroups, scratch):
 
     # `put` rewrites a whole array, so warpgroups, which run at once, each get outputs of their own.
     def apart(block, warpgroup, *refs):
+        *refs, first, second = refs
+        _accumulators[:] = first.at[warpgroup], second.at[warpgroup]
         end = len(refs) - len(scratch)
         start = end - len(types)
         own = [ref.at[warpgroup] for ref in refs[start:end]]
         body(block, warpgroup, *refs[:start], *own, *refs[end:])
 
     copies = tuple(t.update(shape=(warpgroups, *t.shape)) for t in types)
-    kernel = real_grid(apart, name, copies, blocks, warpgroups, scratch, InterpretGPUParams())
+    more = [*scratch, *[plgpu.SMEM((warpgroups, 64, 256), jnp.float32)] * 2]
+    kernel = real_grid(apart, name, copies, blocks, warpgroups, more, InterpretGPUParams())
 
     def run(*arrays):
         # The callback hides the GPU interpreter's ordered effects.
@@ -53,12 +59,14 @@ def grid(body, name, types, blocks, warpgroups, scratch):
 
 
 def zeroed_grid(body, name, types, blocks, warpgroups):
+    plain = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
+
     def clearing(block, warpgroup, *refs):
-        for ref in refs[-len(types) :]:
+        for ref in refs[-sum(isinstance(t, lanes.Zeros) for t in types) :]:
             ref[...] = jnp.where(block + warpgroup == 0, 0, ref[...])
         body(block, warpgroup, *refs)
 
-    return grid(clearing, name, types, blocks, warpgroups, ())
+    return grid(clearing, name, plain, blocks, warpgroups, ())
 
 
 def poison(dtype):
@@ -114,9 +122,7 @@ def unpack(values):
 
 
 def share(values, member, team):
-    teams = values.reshape(-1, team, *values.shape[1:])
-    chosen = lax.dynamic_index_in_dim(teams, member, axis=1)
-    return jnp.broadcast_to(chosen, teams.shape).reshape(values.shape)
+    return values[iota() // team * team + member]
 
 
 def swap(values, bits):
@@ -127,18 +133,44 @@ def longest(counts):
     return counts.max()
 
 
-def store_tile(ref, quarters):
-    ref[...] = jnp.concatenate(quarters).reshape(64, 64)
+def choose(where, a, b):
+    return jnp.where(where[:, None], a, b)
 
 
-def load_tile(ref):
-    return list(ref[...].reshape(4, lanes.WARPGROUP, 8))
+def quad_dots(row, others):
+    dots = [(widen(row) * widen(other)).reshape(32, -1).sum(1).repeat(4) for other in others]
+    return [jnp.where(iota() & 3 == lanes.dot_holder(), dot, jnp.nan) for dot in dots]
 
 
-MEANINGS = (
-    *(grid, zeroed_grid, iota, zeros, take, put, add, widen, pack, unpack),
-    *(share, swap, longest, store_tile, load_tile),
-)
+# The axes of a tile's slots are h, r, warp, quad, member and channel.
+def join(slots):
+    tile = jnp.stack(slots).reshape(-1, 2, 4, 8, 4, 8).transpose(2, 1, 3, 0, 4, 5)
+    return tiles.interleave(tile.reshape(64, -1), 1)
+
+
+def split(tile):
+    slots = tiles.interleave(tile, 1).reshape(4, 2, 8, -1, 4, 8).transpose(3, 1, 0, 2, 4, 5)
+    return list(jnp.unstack(slots.reshape(-1, lanes.WARPGROUP, 8)))
+
+
+def with_accumulator(columns, body):
+    ref = _accumulators.pop().at[:, :columns]
+    ref[...] = jnp.zeros(ref.shape)
+    return body(ref)
+
+
+def multiply(accumulator, a, b, transpose=""):
+    a, b = widen(a[...]), widen(b[...])
+    accumulator[...] += (a.T if transpose == "a" else a) @ (b.T if transpose == "b" else b)
+
+
+MEANINGS = {
+    lanes: (
+        *(grid, zeroed_grid, iota, zeros, take, put, add, widen, pack, unpack),
+        *(choose, share, swap, quad_dots, longest),
+    ),
+    tiles: (join, split, with_accumulator, multiply),
+}
 
 
 def make_opaque(monkeypatch):

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from jaxdeform._kernels import buckets, fused_conv
+from jaxdeform._kernels import lanes
+from jaxdeform._kernels.fused import backward as fused_backward
+from jaxdeform._kernels.fused import forward as fused_forward
 from jaxdeform._ops import deform_conv as op
 from tests import reference
 from tests.geometry import Conv, convs
 from tests.harness import (
-    LIMITS,
     assert_close,
     bf16,
     cases,
@@ -23,7 +24,6 @@ from tests.harness import (
     f32,
     needs_gpu,
     torch_oracle,
-    wide,
     with_gradients,
     xla_oracle,
 )
@@ -44,6 +44,7 @@ FUSED = {
     "ragged": Conv((3, 7, 7, 64), (2, 2), 72, dtype=bf16),
     "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
     "wide": Conv((2, 11, 32), (1,), 200, offset_groups=2, dtype=bf16),
+    "merged-groups": Conv((1, 5, 4, 128), (1, 3), 48, groups=8, offset_groups=2, dtype=bf16),
 }
 
 LARGE = {
@@ -86,12 +87,11 @@ def test_im2col_matches_the_loop(case, implementation):
 
 
 @cases(FUSED)
-def test_fused_forward_matches_the_loop(case, kernels, monkeypatch):
-    monkeypatch.setattr(fused_conv, "_FEWEST_BLOCKS", 1)
-    arrays = case.arrays()
-    got = case.function("pallas")(**arrays)
-    want, _ = case.oracle()(wide(arrays), np.zeros(got.shape))
-    assert_close(got, want, LIMITS[case.dtype])
+def test_fused_kernels_match_the_loop(case, kernels, monkeypatch):
+    for module in fused_forward, fused_backward:
+        monkeypatch.setattr(module, "is_faster", lambda *_: True)
+    monkeypatch.setattr(lanes, "multiprocessors", lambda: 4)
+    check(case.function("pallas"), case.oracle(), case.arrays())
 
 
 @needs_gpu
@@ -166,12 +166,6 @@ def test_scratch_does_not_grow_with_the_columns(shape):
     want = (y.astype(f32) * cotangent).sum()
     for name in ("x", "kernel", "mask"):
         assert_close((gradients[name].astype(f32) * arrays[name]).sum(), want, 1e-3)
-
-
-def test_many_buckets_are_found_in_two_searches(kernels, monkeypatch):
-    monkeypatch.setattr(buckets, "_FEW", 20)
-    case = Conv((2, 11, 6, 2), (2, 1), offset_groups=2)
-    check(case.function("pallas"), case.oracle(), case.arrays())
 
 
 def test_images_that_do_not_fit_in_a_16_bit_key(kernels):

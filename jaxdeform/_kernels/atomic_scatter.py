@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -44,5 +43,5 @@ def image_gradient(
 
         repeat(team.size, step, None, unroll=2)
 
-    out, count = jax.ShapeDtypeStruct(x.shape, jnp.float32), team.lanes_to_deal(points.count)
-    return lanes.run(add_to_corners, (points, cotangent), out, lanes=count, zeroed=True)
+    out, count = lanes.Zeros(x.shape, jnp.float32), team.lanes_to_deal(points.count)
+    return lanes.run(add_to_corners, (points, cotangent), out, lanes=count)

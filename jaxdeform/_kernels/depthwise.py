@@ -25,6 +25,9 @@ from jaxdeform._window import Window
 
 # Enough lanes to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
 _GRADIENT_LANES = 2**17
+_SKIP = True
+_LINE = 0
+_WG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +66,13 @@ def correlate(
 
     def depthwise_correlate(lane: Array, source: Ref, kernel: Ref, out: Ref) -> None:
         index, vector = split_index(lane, vectors)
+        if _LINE:
+            patch, line, index, vector = unravel(lane, (-1, cdiv(vectors, _LINE), _WG * 128 // _LINE, _LINE))
+            index, vector = patch * (_WG * 128 // _LINE) + index, line * _LINE + vector
         image, tile = plan.unravel_tile(index)
+        if _LINE:
+            image = jnp.where(vector < vectors, image, images)
+            vector = jnp.minimum(vector, vectors - 1)
 
         def add_segment(turn: Index, sums: dict[Shape, Array]) -> dict[Shape, Array]:
             *segment, copy = unravel(jnp.int32(turn), turns)
@@ -81,7 +90,13 @@ def correlate(
             return sums
 
         sums = dict.fromkeys(np.ndindex(plan.tile), lanes.zeros(plan.width))
-        sums = repeat(math.prod(turns), add_segment, sums, unroll=1)
+        if turns[0] > 2 and _SKIP:
+            # Rows of the window that lie in the padding for a whole warp are skipped.
+            start, end = (s * math.prod(turns[1:]) for s in plan.slides[0].live_segments(tile[0]))
+            start, end = -lanes.longest(-start), lanes.longest(end)
+            sums = lanes.loop(end - start, lambda i, sums: add_segment(start + i, sums), sums)
+        else:
+            sums = repeat(math.prod(turns), add_segment, sums, unroll=1)
         targets = _Grid(out, plan.width, image, plan.lines(tile, [0] * window.rank)[0], vector)
         for target, values in sums.items():
             targets.put(target, values)
@@ -89,8 +104,10 @@ def correlate(
     size = window.image if transposed else window.output
     out = jax.ShapeDtypeStruct((images, *size, vectors * plan.width), source.dtype)
     count = images * math.prod(plan.tiles) * vectors
+    if _LINE:
+        count = cdiv(count // vectors, _WG * 128 // _LINE) * _WG * 128 * cdiv(vectors, _LINE)
     kernel = kernel.reshape(1, *window.size, features)
-    return lanes.run(depthwise_correlate, (source, kernel), out, lanes=count)
+    return lanes.run(depthwise_correlate, (source, kernel), out, lanes=count, warpgroups=_WG)
 
 
 def kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:

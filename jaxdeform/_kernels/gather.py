@@ -67,7 +67,7 @@ def point_gradients(
 
             def step(member: Index, dots: list[Array]) -> list[Array]:
                 corners, weights, row = team.share(own, member)
-                incoming = lanes.widen(team.take(cotangent, row + target, column))
+                incoming = team.take(cotangent, row + target, column)
                 values = take_corners(x, team, corners, column)
                 if weights is not None:
                     team.put(columns, row + target, column, blend(values, weights))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._indexing import Shape, cdiv, unravel
@@ -31,6 +32,12 @@ class Patches:
         """The row-major index, through all images, of the `index`-th pixel in this order."""
         strip, column, row = unravel(index, (-1, self.length, self.height))
         return (strip * self.height + row) * self.length + column
+
+    def reorder(self, array: Array) -> Array:
+        """Outside a kernel, puts the first axis in this order, and fills it up with zeros."""
+        array = jnp.pad(array, [(0, self.size - len(array))] + [(0, 0)] * (array.ndim - 1))
+        strips = array.reshape(-1, self.height, self.length, *array.shape[1:])
+        return strips.swapaxes(1, 2).reshape(array.shape)
 
     def deal(self, lane: Array, pixel_lanes: int) -> tuple[Array, Array]:
         """Splits a launch's lane into a pixel, and one of the `pixel_lanes` that each pixel has.

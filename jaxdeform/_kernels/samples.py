@@ -31,6 +31,15 @@ class Points(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
 
+    def has(self, image: Array, query: Array, group: Array, point: Array) -> Array:
+        return (image < self.shape[0]) & (group < self.shape[2]) & (point < self.shape[3])
+
+    def take(self, *place: Array) -> list[Array]:
+        """Inside a kernel, a sample's coordinates and then any weight."""
+        valid, index = self.has(*place), ravel(place, self.shape)
+        numbers = take_numbers(self.coordinates, valid, index, self.coordinates.shape[-1])
+        return numbers + ([] if self.weights is None else take_numbers(self.weights, valid, index, 1))
+
     def gradient_types(self) -> "Points":
         return jax.tree.map(jax.ShapeDtypeStruct.like, self._replace(first=None))
 
@@ -58,17 +67,15 @@ class Sample:
         query: Array,
         group: Array,
         point: Array,
+        numbers: Sequence[Array] | None = None,
     ) -> "Sample":
-        shape, rank = points.shape, points.coordinates.shape[-1]
-        valid = (image < shape[0]) & (group < shape[2]) & (point < shape[3])
-        index = ravel((image, query, group, point), shape)
-        coordinates = take_numbers(points.coordinates, valid, index, rank)
-        weight: Array | float = 1.0
-        if points.weights is not None:
-            (weight,) = take_numbers(points.weights, valid, index, 1)
+        """`numbers` are those of `points.take`, if they were read ahead."""
+        place = image, query, group, point
+        numbers = numbers or points.take(*place)
+        weight = 1.0 if points.weights is None else numbers[-1]
         first = 0 if points.first is None else lanes.take(points.first, lanes.iota() * 0)
-        stencil = sampler.locate(first + query, point, coordinates)
-        return cls(sampler, shape, image, query, group, point, valid, stencil, weight)
+        stencil = sampler.locate(first + query, point, numbers[: sampler.rank])
+        return cls(sampler, points.shape, *place, points.has(*place), stencil, weight)
 
     def corners(self, vectors: int) -> list[Array]:
         """Where each corner's row starts, in an `(images, pixels, groups, vectors)` array."""

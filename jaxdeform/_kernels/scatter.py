@@ -47,39 +47,39 @@ class _Table(NamedTuple):
     take: Callable[[Array], Array]  # a row to this lane's vector of it
 
 
+def _team(layout, x):
+    return layout.team(x)
+
+
+_HEIGHT = 4
+_WG = 1
+
+
 def image_gradient(
     sampler: Sampler, x: Array, points: Points, layout: Layout, cotangent: Array, dtype: DTypeLike
 ) -> Array:
     """The gradient to `x`, of which only the shape is used, from the cotangent of the samples."""
     images, queries, groups, taps = points.shape
-    team, corners = layout.team(x), len(sampler.corners)
+    team, corners = _team(layout, x), len(sampler.corners)
     # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket. The first is the
     # common case, so runs are well short of the square root that would balance the two.
     run = max(64, pl.next_power_of_2(math.isqrt(queries * taps)) // 8)
     image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
-    patches, pixel_lanes = Patches.over(images, image, height=4), groups * team.chunks * team.size
+    patches, pixel_lanes = Patches.over(images, image, height=_HEIGHT), groups * team.chunks * team.size
     numbering = Numbering.of(sampler, points)
     buckets = sort_samples(sampler, points, layout, team.width)
 
     def entry_table(buckets: Buckets, cotangent: Ref, column: Array) -> _Table:
         offset = layout.offset(points, column, team.width)
-
-        def entry(valid: Array, index: Array, corner: Array) -> tuple[Array, Array]:
-            row = only(valid, lanes.take(buckets.row, index, where=valid))
-            return row, lanes.take(buckets.weight, corner * points.count + index, where=valid)
-
-        return _Table(entry, lambda row: team.take(cotangent, row + offset, column))
+        return _Table(buckets.entry, lambda row: team.take(cotangent, row + offset, column))
 
     def sum_runs(lane: Array, buckets: Buckets, cotangent: Ref, sums: Ref) -> None:
         # A run is kept in slot `first entry // run`, so it holds that slot's last entry.
         slot, corner, chunk, _ = unravel(lane, (-1, corners, team.chunks, team.size))
         last = slot * run + (run - 1)
-        exists = last < points.count
-        bucket = lanes.take(buckets.bucket, only(exists, last))
-        exists &= numbering.is_inside(bucket)
-        first, length = buckets.span(exists, bucket)
+        first, length = buckets.span(numbering.bucket_at(buckets.keys, buckets.order, last))
         skipped = split_index(last - first, run)[0] * run
-        exists &= skipped + run <= length
+        exists = skipped + run <= length
         column = team.column(chunk)
         span = _Span(first + skipped, jnp.where(exists, run, 0), corner)
         table = entry_table(buckets, cotangent, column)
@@ -95,7 +95,7 @@ def image_gradient(
         column, valid = team.column(chunk), image < images
         runs, rests = [], []
         for cell, corner in sampler.cells_around(pixel):
-            first, length = buckets.span(valid, numbering.bucket(image, cell, group))
+            first, length = buckets.span(only(valid, numbering.bucket(image, cell, group)))
             whole, rest = split_index(length, run)
             runs.append(_Span(split_index(first, run)[0], whole, corner))
             rests.append(_Span(first + whole * run, rest, corner))
@@ -120,7 +120,7 @@ def image_gradient(
     sums = lanes.run(sum_runs, (buckets, cotangent), sums, lanes=count, warpgroups=LIGHT)
     out = jax.ShapeDtypeStruct(x.shape, dtype)
     count = patches.lanes_to_deal(pixel_lanes)
-    return lanes.run(sum_pixels, (buckets, cotangent, sums), out, lanes=count)
+    return lanes.run(sum_pixels, (buckets, cotangent, sums), out, lanes=count, warpgroups=_WG)
 
 
 def _add_spans(

@@ -9,6 +9,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._indexing import Index, cdiv, split_index
@@ -86,6 +87,13 @@ class Slide:
             Line(source, steps[0], self._sizes[1]),
             Line(tap, steps[1], window.size[axis]),
         )
+
+    def live_segments(self, tile: Array) -> tuple[Array, Array]:
+        """The first and the end of the segments that have a source within the axis."""
+        first, step, size = self.lines(tile, 0)[1]
+        last, step = first + ((self.tile - 1) * self.stride + self.segment - 1) * step, step * self.segment
+        start, end = (split_index(jnp.maximum(gap + step - 1, 0), step)[0] for gap in (-last, size - first))
+        return start, jnp.minimum(end, self.segments)
 
     @property
     def _sizes(self) -> tuple[int, int]:

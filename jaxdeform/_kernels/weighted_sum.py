@@ -71,7 +71,7 @@ def point_gradients(
 
             def add_chunk(chunk: Index, dots: list[Array]) -> list[Array]:
                 column = team.column(chunk)
-                incoming = lanes.widen(team.take(cotangent, row + column, column))
+                incoming = team.take(cotangent, row + column, column)
 
                 def step(member: Index, dots: list[Array]) -> list[Array]:
                     values = take_corners(x, team, team.share(own, member), column)

@@ -13,8 +13,11 @@ from jax.typing import ArrayLike
 
 from jaxdeform import _checks, _launch
 from jaxdeform._indexing import Shape
-from jaxdeform._kernels import fused_conv, gather
+from jaxdeform._kernels import gather
 from jaxdeform._kernels.buckets import scratch_per_sample
+from jaxdeform._kernels.fused import backward as fused_backward
+from jaxdeform._kernels.fused import forward as fused_forward
+from jaxdeform._kernels.fused.plan import Plan
 from jaxdeform._kernels.layouts import Columns
 from jaxdeform._kernels.samples import Points
 from jaxdeform._op import Implementation, Op, add_bias
@@ -198,17 +201,16 @@ class DeformConv(Op):
     ) -> list[Array]:
         layout, matrix = self._layout(x), self._matrix(kernel)
         x, points = arrange_window(self.sampler, x, offset, mask)
-        _, queries, _, taps = points.shape
-        if self.weight_groups == 1 and fused_conv.suits(x, queries, kernel.shape[-1]):
-            kernel = kernel.reshape(taps, *kernel.shape[-2:])
-            return [fused_conv.convolve(self.sampler, x, points, kernel)]
+        plan = Plan.of(x, kernel)
+        if plan and fused_forward.is_faster(plan, points):
+            return [fused_forward.convolve(plan, self.sampler, x, points, kernel)]
 
         def chunk(x: Array, points: Points, _: None) -> tuple[Array, None, None]:
             columns = self._rows(gather.columns(self.sampler, x, points, layout))
             y = self._product("qwr,wrf->qwf", columns, matrix)
             return y.reshape(*points.shape[:2], -1), None, None
 
-        query_bytes = taps * layout.channels * x.dtype.itemsize
+        query_bytes = self.sampler.points * layout.channels * x.dtype.itemsize
         return [_in_chunks(chunk, x, points, None, query_bytes)[0]]
 
     def backward(
@@ -216,31 +218,52 @@ class DeformConv(Op):
     ) -> list[Array | None]:
         x, offset, kernel, mask, *_ = *operands, None
         want_x, want_offset, want_kernel, *want_mask = wanted
-        layout, matrix = self._layout(x), self._matrix(kernel)
+        want_points, layout = want_offset or any(want_mask), self._layout(x)
         x, points = arrange_window(self.sampler, x, offset, mask)
+        plan = Plan.of(x, kernel)
+        fused = plan and plan.one_group_a_step and want_points and want_kernel
+        fused = fused and fused_backward.is_faster(plan, points)
+        layout = Columns(layout.channels, blocks=1) if fused else layout
 
         def chunk(x: Array, points: Points, dy: Array) -> tuple[Points, Array | None, Array | None]:
-            dy, task = self._rows(dy), (self.sampler, x, points, layout)
-            dcolumns = self._product("qwf,wrf->qwr", dy, matrix)
-            dx, dpoints, dmatrix, columns = None, Points(None, None), None, None
+            task, dx = (self.sampler, x, points), None
+            if plan and fused:
+                gradients = fused_backward.gradients(plan, *task, kernel, dy, want_x)
+            else:
+                gradients = self._gradients(x, points, layout, kernel, dy, want_points, want_kernel)
+            dpoints, dkernel, dcolumns = gradients
             if want_x:
                 dtype = x.dtype if points.first is None else jnp.float32  # bands are summed
-                dx = image_gradient(*task, dcolumns, dtype, self.reproducible)
-            if want_offset or any(want_mask):
-                dpoints, columns = gather.point_gradients(*task, dcolumns, with_columns=want_kernel)
-            if want_kernel:
-                columns = self._rows(gather.columns(*task) if columns is None else columns)
-                dmatrix = self._product("qwr,qwf->wrf", columns, dy, dtype=jnp.float32)
-            return dpoints, dx, dmatrix
+                dx = image_gradient(*task, layout, dcolumns, dtype, self.reproducible)
+            return dpoints, dx, dkernel
 
         dy = cotangents[0].reshape(*points.shape[:2], -1)
         row_bytes = layout.channels * x.dtype.itemsize
         tap_bytes = 2 * row_bytes + self.groups * scratch_per_sample(self.sampler)
-        dpoints, dx, dmatrix = _in_chunks(chunk, x, points, dy, points.shape[3] * tap_bytes)
-        dkernel = None
-        if want_kernel:
-            (dkernel,) = jax.linear_transpose(self._matrix, kernel.astype(jnp.float32))(dmatrix)
+        dpoints, dx, dkernel = _in_chunks(chunk, x, points, dy, points.shape[3] * tap_bytes)
         return [dx, dpoints.coordinates, dkernel, dpoints.weights]
+
+    def _gradients(
+        self,
+        x: Array,
+        points: Points,
+        layout: Columns,
+        kernel: Array,
+        dy: Array,
+        want_points: bool,
+        want_kernel: bool,
+    ) -> tuple[Points, Array | None, Any]:
+        """Those of the points, the kernel and the columns, with the products left to XLA."""
+        dy, task = self._rows(dy), (self.sampler, x, points, layout)
+        dcolumns = self._product("qwf,wrf->qwr", dy, self._matrix(kernel))
+        dpoints, dkernel, columns = Points(None, None), None, None
+        if want_points:
+            dpoints, columns = gather.point_gradients(*task, dcolumns, with_columns=want_kernel)
+        if want_kernel:
+            columns = self._rows(gather.columns(*task) if columns is None else columns)
+            dmatrix = self._product("qwr,qwf->wrf", columns, dy, dtype=jnp.float32)
+            (dkernel,) = jax.linear_transpose(self._matrix, kernel.astype(jnp.float32))(dmatrix)
+        return dpoints, dkernel, dcolumns
 
     def _layout(self, x: Array) -> Columns:
         return Columns(x.shape[-1], math.lcm(self.groups, self.weight_groups))
