@@ -21,6 +21,12 @@ Role = Literal["ours", "peer", "limit", "other"]
 _tracing = threading.Lock()
 
 
+def compiled(function: Callable[..., Any], *args: Any, options: Any = None) -> Any:
+    with _tracing:
+        lowered = jax.jit(function).lower(*args)
+    return lowered.compile(options)
+
+
 @dataclasses.dataclass
 class Pass:
     """A forward, or a forward and backward, pass that is ready to run."""
@@ -59,15 +65,12 @@ class Jax:
             y, pullback = jax.vjp(lambda arrays: self.function(**arrays), arrays)
             return {"y": y, **pullback(cotangent)[0]}
 
-        with _tracing:
-            lowered = jax.jit(passes).lower(arrays, cotangent)
-        compiled = lowered.compile(self.compiler_options)
+        program = compiled(passes, arrays, cotangent, options=self.compiler_options)
 
         def run() -> dict[str, Array]:
-            return jax.block_until_ready(compiled(arrays, cotangent))
+            return jax.block_until_ready(program(arrays, cotangent))
 
-        memory: Any = compiled.memory_analysis()
-        return Pass(run, run, lambda: memory.temp_size_in_bytes)
+        return Pass(run, run, lambda: program.memory_analysis().temp_size_in_bytes)
 
 
 @dataclasses.dataclass
@@ -134,6 +137,11 @@ class Problem:
     # For an op that is bound by memory: how many times the backward pass needs each input moved.
     # It writes a gradient for it, and may have to read it too.
     backward_moves: int | None = None
+    quoted: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)  # peers' times
+
+
+def with_atomics(op: Callable[..., Array]) -> dict[str, Jax | Torch]:
+    return {"with atomics": Jax("other", functools.partial(op, reproducible=False))}
 
 
 def with_torch_positions(

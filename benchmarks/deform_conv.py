@@ -9,7 +9,15 @@ from jax import Array, lax
 
 import jaxdeform as jd
 from benchmarks import offsets, plain
-from benchmarks.contenders import Jax, Problem, Torch, installed, normal, with_torch_positions
+from benchmarks.contenders import (
+    Jax,
+    Problem,
+    Torch,
+    installed,
+    normal,
+    with_atomics,
+    with_torch_positions,
+)
 
 
 @dataclasses.dataclass
@@ -40,8 +48,7 @@ class Case:
             layouts = dict.fromkeys(["x", "offset", "mask", "y"], (0, 3, 1, 2))
             layouts["kernel"] = (3, 2, 0, 1)
             others["torchvision"] = with_torch_positions(self.torchvision, layouts, dtype)
-        if channels // self.offset_groups <= 8:
-            others["with atomics"] = Jax("other", functools.partial(op, reproducible=False))
+        others |= with_atomics(op)
         others["our XLA"] = Jax("other", functools.partial(op, implementation="xla"))
         others["ordinary convolution"] = Jax("limit", self.ordinary)
         return Problem(arrays, op, others)

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from benchmarks.contenders import Jax, Pass, Problem, Role, Torch, normal
 
@@ -33,12 +34,15 @@ class Result:
 
 
 def prepare(
-    case: str, problem: Problem, dtype: str, peers: bool, pool: Executor
+    case: str, problem: Problem, dtype: str, roles: Collection[Role], pool: Executor
 ) -> Callable[[], dict[str, Result]]:
-    """Starts compiling in `pool`. Call the result to measure, once the pool is idle."""
+    """Starts compiling in `pool`: ours, and others in these `roles`.
+
+    Call the result to measure, once the pool is idle.
+    """
     contenders: dict[str, Jax | Torch] = {
         "jaxdeform": Jax("ours", functools.partial(problem.op, implementation="pallas")),
-        **(problem.others if peers else {}),
+        **{name: other for name, other in problem.others.items() if other.role in roles},
     }
     y = jax.eval_shape(problem.op, **problem.arrays)
     cotangent = normal(99, y.shape, y.dtype)
@@ -68,6 +72,8 @@ def prepare(
             name: _measure(name, contender, [p.result() for p in compiling[name]], want, dtype)
             for name, contender in contenders.items()
         }
+        for name, quoted in problem.quoted.items() if "peer" in roles else ():
+            results[name] = Result("peer", list(quoted), [], None, [])
         if problem.backward_moves:
             inputs = sum(array.nbytes for array in problem.arrays.values())
             forward = inputs + cotangent.nbytes
@@ -82,19 +88,19 @@ def prepare(
 def _measure(
     name: str, contender: Jax | Torch, passes: list[Pass], want: dict[str, Array], dtype: str
 ) -> Result:
-    error = None
+    worst = None
     if contender.role != "limit":
-        errors = [(_error(got, want[key]), key) for p in passes for key, got in p.results().items()]
+        errors = [(error(got, want[key]), key) for p in passes for key, got in p.results().items()]
         for size, key in errors:
             if not size <= (contender.tolerance or TOLERANCES[dtype]):
                 raise ArithmeticError(f"{name} is wrong: its error in {key} is {size:.1e}.")
-        error = max(errors)[0]
+        worst = max(errors)[0]
     kernels = [p.kernel_times() for p in passes]
     times = [sum(us for _, us in call) for call in kernels]
-    return Result(contender.role, times, [p.scratch_bytes() for p in passes], error, kernels[-1])
+    return Result(contender.role, times, [p.scratch_bytes() for p in passes], worst, kernels[-1])
 
 
-def _error(got: Array, want: Array) -> float:
+def error(got: ArrayLike, want: ArrayLike) -> float:
     return float(_relative_distance(got, want))
 
 

@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Mapping, Sequence
 
+from benchmarks import steps
 from benchmarks.measure import Result
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -33,6 +34,32 @@ def table(cases: Mapping[str, Mapping[str, Result]]) -> str:
     return _markdown(rows)
 
 
+def summary(cases: Mapping[str, Mapping[str, Result]]) -> str:
+    """`table` for cases of different ops, with the fastest of each one's peers alone."""
+    rows = [["case", "jaxdeform", "best peer", "which", "speed-up"], ["---"] * 5]
+    for case, results in cases.items():
+        ours = results["jaxdeform"].microseconds
+        peers = {name: r.microseconds for name, r in results.items() if r.role == "peer"}
+        if not peers:
+            rows.append([case, _pair(ours), "", "", ""])
+            continue
+        best, names = zip(*(min((t[i], n) for n, t in peers.items()) for i in (0, 1)), strict=True)
+        ratios = _pair([theirs / mine for theirs, mine in zip(best, ours, strict=True)], "{:.2f}x")
+        rows.append([case, _pair(ours), _pair(best), " / ".join(dict.fromkeys(names)), ratios])
+    return _markdown(rows)
+
+
+def training(cases: Mapping[str, Mapping[str, steps.Result]]) -> str:
+    rows = [["model", "implementation", "device ms", "wall-clock ms", "peak MB"], ["---"] * 5]
+    for case, results in cases.items():
+        for name, result in results.items():
+            times = result.device_milliseconds, result.wall_milliseconds
+            rows.append(
+                [case, name, *map("{:.1f}".format, times), f"{result.peak_bytes / 1e6:.0f}"]
+            )
+    return _markdown(rows)
+
+
 def variations(cases: Mapping[str, Mapping[str, Result]]) -> str:
     """A row for each case and a column for each variation, of forward + backward."""
     grid: dict[str, dict[str, Result]] = {}
@@ -53,15 +80,21 @@ def kernels(result: Result) -> str:
     return ", ".join(f"{name.split('_mosaic')[0][:24]} {time:.0f}" for name, time in result.kernels)
 
 
+def read(key: str) -> str:
+    """What stands between the page's two markers for `key`."""
+    return _find(key)[1].strip()
+
+
 def write(key: str, text: str) -> None:
-    """Replaces what stands between the page's two markers for `key`."""
+    found = _find(key)
+    PAGE.write_text(f"{found.string[: found.start(1)]}\n{text}\n{found.string[found.end(1) :]}")
+
+
+def _find(key: str) -> re.Match[str]:
     start, end = f"<!-- {key} -->", f"<!-- end {key} -->"
-    page, found = re.subn(
-        f"(?s){start}.*{end}", lambda _: f"{start}\n{text}\n{end}", PAGE.read_text()
-    )
-    if not found:
-        raise ValueError(f"{PAGE} has no place for this table. Add {start} and {end} to it.")
-    PAGE.write_text(page)
+    if found := re.search(f"(?s){start}(.*){end}", PAGE.read_text()):
+        return found
+    raise ValueError(f"{PAGE} has no place for this table. Add {start} and {end} to it.")
 
 
 def _markdown(rows: Sequence[Sequence[str]]) -> str:

@@ -12,13 +12,23 @@ from jax import Array
 
 import jaxdeform as jd
 from benchmarks import offsets, plain
-from benchmarks.contenders import Jax, Problem, Torch, installed, normal, with_torch_positions
+from benchmarks.contenders import (
+    Jax,
+    Problem,
+    Torch,
+    installed,
+    normal,
+    with_atomics,
+    with_torch_positions,
+)
 
 
 @dataclasses.dataclass
 class Aggregate:
     x: tuple[int, int, int, int]
     groups: int
+    # DCNv4's CUDA kernels, which take minutes to build: their float16 times from a separate run.
+    dcnv4: tuple[float, float] | None = None
     spread: offsets.Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
@@ -27,7 +37,11 @@ class Aggregate:
             "offset": jnp.asarray(offsets.for_window(self.spread, self.x, self.groups), dtype),
             "weights": normal(2, (*self.x[:3], self.groups * 9), dtype),
         }
-        return Problem(arrays, jd.deform_aggregate, {"jax.numpy": Jax("peer", self.jax_numpy)})
+        others = {"jax.numpy": Jax("peer", self.jax_numpy), **with_atomics(jd.deform_aggregate)}
+        problem = Problem(arrays, jd.deform_aggregate, others)
+        if self.dcnv4 and dtype != "float32" and "H100" in jax.devices()[0].device_kind:
+            problem.quoted["DCNv4's CUDA, separate run"] = self.dcnv4
+        return problem
 
     def jax_numpy(self, x: Array, offset: Array, weights: Array) -> Array:
         samples = plain.window_samples(x, offset, weights, size=3, stride=1)
@@ -53,7 +67,7 @@ class Attention:
         if self.queries:
             centres = random.random((self.images, self.queries, 2))
         else:
-            centres = np.concatenate([_pixel_centres(s).reshape(1, -1, 2) for s in self.levels], 1)
+            centres = np.concatenate([pixel_centres(s).reshape(1, -1, 2) for s in self.levels], 1)
         shape = (self.images, centres.shape[1], self.heads, len(self.levels), self.points)
         sizes = np.array(self.levels)[:, None, ::-1]
         start = np.broadcast_to(centres[:, :, None, None, None] * sizes - 0.5, (*shape, 2))
@@ -70,7 +84,7 @@ class Attention:
             # Its gradient to the values is summed in their dtype.
             others["deformops"] = Torch("peer", self.deformops(), {}, dtype=dtype, tolerance=0.2)
         op = functools.partial(jd.deform_attention, level_shapes=self.levels)
-        return Problem(arrays, op, others)
+        return Problem(arrays, op, others | with_atomics(op))
 
     def jax_numpy(self, value: Array, locations: Array, weights: Array) -> Array:
         terms = []
@@ -101,7 +115,7 @@ class Warp:
 
     def problem(self, dtype: str) -> Problem:
         size = self.x[1:3]
-        start = np.broadcast_to(_pixel_centres(size) * size[::-1] - 0.5, (*self.x[:3], 2))
+        start = np.broadcast_to(pixel_centres(size) * size[::-1] - 0.5, (*self.x[:3], 2))
         grid = (2 * (start + offsets.shifts(self.spread, start, size[::-1])) + 1) / size[::-1] - 1
         arrays = {"x": normal(0, self.x, dtype), "grid": jax.device_put(grid.astype(np.float32))}
         # Positions that are rounded differently may fall on either side of a pixel.
@@ -110,10 +124,7 @@ class Warp:
             layouts = dict.fromkeys(["x", "y"], (0, 3, 1, 2))
             peer = functools.partial(with_torch_positions, self.torch, layouts, dtype)
             others |= {"torch": peer(), "torch, channels last": peer(contiguous=False)}
-        if self.x[-1] <= 8:
-            atomics = functools.partial(jd.grid_sample, reproducible=False)
-            others["with atomics"] = Jax("other", atomics)
-        return Problem(arrays, jd.grid_sample, others)
+        return Problem(arrays, jd.grid_sample, others | with_atomics(jd.grid_sample))
 
     def jax_numpy(self, x: Array, grid: Array) -> Array:
         size = jnp.array(x.shape[1:3], jnp.float32)
@@ -128,7 +139,7 @@ class Warp:
         return functional.grid_sample(x, grid, align_corners=False)
 
 
-def _pixel_centres(size: tuple[int, ...]) -> np.ndarray:
+def pixel_centres(size: tuple[int, ...]) -> np.ndarray:
     """`(H, W, 2)`, as (x, y) from 0 to 1."""
     return ((np.moveaxis(np.indices(size), 0, -1) + 0.5) / size)[..., ::-1]
 
@@ -136,9 +147,9 @@ def _pixel_centres(size: tuple[int, ...]) -> np.ndarray:
 PYRAMID = ((100, 167), (50, 84), (25, 42), (13, 21))
 
 AGGREGATE = {
-    "dcnv4-s1": Aggregate((64, 56, 56, 128), 4),
-    "dcnv4-s3": Aggregate((64, 14, 14, 512), 16),
-    "internimage-s1": Aggregate((2, 200, 320, 64), 4),
+    "dcnv4-s1": Aggregate((64, 56, 56, 128), 4, (225, 2755)),
+    "dcnv4-s3": Aggregate((64, 14, 14, 512), 16, (59, 764)),
+    "internimage-s1": Aggregate((2, 200, 320, 64), 4, (91, 925)),
 }
 ATTENTION = {
     "detr-encoder": Attention(2, PYRAMID),
