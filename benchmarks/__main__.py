@@ -90,8 +90,9 @@ def prepare(op: str, name: str, dtype: str, peers: bool, pool: Executor) -> Call
     case, layout = OPS[op][name], LAYOUTS.get(op, report.table)
     if layout is report.training:
         return case.prepare(dtype, pool)
-    roles: Any = {report.table: get_args(Role), report.summary: ["peer"]}.get(layout, [])
-    return measure.prepare(name, case.problem(dtype), dtype, roles if peers else [], pool)
+    shown: dict[Any, Any] = {report.table: get_args(Role), report.summary: ["peer"]}
+    roles = shown.get(layout, []) if peers else []
+    return measure.prepare(name, case.problem(dtype), dtype, roles, pool)
 
 
 def run(op: str, dtype: str, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -18,8 +18,9 @@ def cdiv(a: int, b: int) -> int:
 
 
 def split_index(index: Array, size: Index) -> tuple[Array, Array]:
-    """`divmod` of an index that is not negative, without the fix-ups that a sign needs."""
-    quotient = lax.div(index, jnp.asarray(size, index.dtype))
+    """`divmod` of an index that is not negative. Unsigned, it needs the fewest instructions."""
+    unsigned = jnp.dtype(f"u{index.dtype.itemsize}")
+    quotient = lax.div(index.astype(unsigned), jnp.asarray(size, unsigned)).astype(index.dtype)
     return quotient, index - quotient * size
 
 

@@ -47,6 +47,13 @@ def split(position: Array) -> tuple[Array, Array]:
     return whole, position - whole.astype(position.dtype)
 
 
+def corner_weight(corner: Index, fractions: Sequence[Array], scale: Array) -> Array:
+    """`Stencil.weights(scale)[corner]`, for a corner's number that may be known only as it runs."""
+    for bit, fraction in enumerate(reversed(fractions)):
+        scale *= jnp.where(corner & (1 << bit) == 0, 1 - fraction, fraction)
+    return scale
+
+
 @dataclasses.dataclass(frozen=True)
 class Stencil:
     """The corners around a sample. Lists run over `corners`."""

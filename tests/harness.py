@@ -116,8 +116,11 @@ def kernels_in(function, *args):
     text = lowered_for_cuda(function, *args)
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
-    # JAX 0.10 renames a kernel that closes over refs, as only this one does.
-    return sorted(name.replace("new_body", "add_to_corners") for name in names)
+    # JAX 0.10 renames a kernel that closes over refs, as only these two do.
+    return sorted(
+        name.replace("new_body", "add_to_corners" if "red.relaxed" in call else "write_entries")
+        for name, call in zip(names, calls, strict=True)
+    )
 
 
 def kernels_of_both_passes(function, arrays):

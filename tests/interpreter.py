@@ -122,7 +122,9 @@ def unpack(values):
 
 
 def share(values, member, team):
-    return values[iota() // team * team + member]
+    teams = values.reshape(-1, team, *values.shape[1:])
+    chosen = lax.dynamic_index_in_dim(teams, member, axis=1)
+    return jnp.broadcast_to(chosen, teams.shape).reshape(values.shape)
 
 
 def swap(values, bits):
@@ -135,11 +137,6 @@ def longest(counts):
 
 def choose(where, a, b):
     return jnp.where(where[:, None], a, b)
-
-
-def quad_dots(row, others):
-    dots = [(widen(row) * widen(other)).reshape(32, -1).sum(1).repeat(4) for other in others]
-    return [jnp.where(iota() & 3 == lanes.dot_holder(), dot, jnp.nan) for dot in dots]
 
 
 # The axes of a tile's slots are h, r, warp, quad, member and channel.
@@ -167,7 +164,7 @@ def multiply(accumulator, a, b, transpose=""):
 MEANINGS = {
     lanes: (
         *(grid, zeroed_grid, iota, zeros, take, put, add, widen, pack, unpack),
-        *(choose, share, swap, quad_dots, longest),
+        *(choose, share, swap, longest),
     ),
     tiles: (join, split, with_accumulator, multiply),
 }

@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._kernels import lanes
@@ -24,6 +25,7 @@ from tests.harness import (
     f32,
     needs_gpu,
     torch_oracle,
+    wide,
     with_gradients,
     xla_oracle,
 )
@@ -41,7 +43,7 @@ SMALL = {
 }
 
 FUSED = {
-    "ragged": Conv((3, 7, 7, 64), (2, 2), 72, dtype=bf16),
+    "ragged": Conv((5, 7, 7, 72), (2, 1), 72, dtype=bf16),
     "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
     "wide": Conv((2, 11, 32), (1,), 200, offset_groups=2, dtype=bf16),
     "merged-groups": Conv((1, 5, 4, 128), (1, 3), 48, groups=8, offset_groups=2, dtype=bf16),
@@ -53,9 +55,13 @@ LARGE = {
     "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
     "fused-one-chunk": Conv((2, 128, 128, 64), (3, 3), 64, dtype=bf16),
     "fused-narrow": Conv((5, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
-    "fused-3-d": Conv((2, 9, 23, 25, 16), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
-    "fused-1-d": Conv((7, 2001, 128), (1,), 136, dtype=f16, mask=False),
+    "fused-3-d": Conv((2, 9, 23, 25, 48), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
+    "fused-1-d": Conv((7, 2001, 128), (3,), 136, dtype=f16, mask=False),
+    "fused-ragged": Conv((5, 51, 83, 112), (2, 2), 112, dtype=f16, border="caffe"),
+    "fused-two-groups": Conv((4, 99, 101, 256), (3, 3), 128, (2, 2), offset_groups=2, dtype=bf16),
+    "fused-resnext": Conv((4, 33, 42, 256), (3, 3), 256, groups=32, dtype=bf16),
     "float32": Conv((2, 50, 84, 112), (5, 5), 96, strides=(2, 2), offset_groups=2),
+    "few-samples": Conv((2, 50, 84, 64), (3, 3), 8, strides=(2, 2)),
     "resnext": Conv((2, 25, 42, 128), (3, 3), 128, groups=32, dtype=bf16),
     "depthwise": Conv((2, 25, 42, 24), (7, 7), 24, groups=24, dtype=f16),
     "32-bit-keys": Conv((2, 300, 301, 3), (3, 3), 16, border="caffe"),
@@ -86,11 +92,37 @@ def test_im2col_matches_the_loop(case, implementation):
     check(function, case.oracle(reference.im2col, size=case.size), arrays)
 
 
-@cases(FUSED)
-def test_fused_kernels_match_the_loop(case, kernels, monkeypatch):
-    for module in fused_forward, fused_backward:
-        monkeypatch.setattr(module, "is_faster", lambda *_: True)
+@pytest.fixture
+def fused(kernels, monkeypatch):
+    """Takes the fused kernels however small the shapes, and gives their blocks several turns."""
+    monkeypatch.setattr(fused_forward, "is_faster", lambda *_: True)
+    monkeypatch.setattr(fused_backward, "is_faster", lambda plan, _: plan.one_group_a_step)
     monkeypatch.setattr(lanes, "multiprocessors", lambda: 4)
+
+
+@cases(FUSED)
+def test_fused_kernels_match_the_loop(case, fused):
+    check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+@pytest.mark.thorough
+def test_fused_kernels_keep_what_is_not_finite_in_its_place(fused):
+    """Corners that are outside stand in at the first pixel, which no sample here really reads."""
+    x, kernel = np.ones((5, 40), bf16), np.ones((1, 40, 8), bf16)
+    x[0] = np.inf
+    positions = np.array([4.5, 1e20, np.nan, -1.5, 1.5], f32)
+    arrays = {"x": x, "offset": (positions - np.arange(5, dtype=f32))[:, None], "kernel": kernel}
+    function = functools.partial(jd.deform_conv, implementation="pallas")
+    y, gradients = wide(with_gradients(function)(arrays, np.ones((5, 8), bf16)))
+    assert_array_equal(y[:, 0], [20, 0, np.nan, 0, 40])
+    assert_array_equal(gradients["offset"][[0, 1, 3, 4], 0], [-320, 0, 0, 0])
+    assert_array_equal(gradients["x"][:, 0], [0, 4, 4, 0, 4])
+
+
+@pytest.mark.thorough
+def test_fused_gradients_in_bands_give_the_whole(fused, monkeypatch, retrace):
+    monkeypatch.setattr(op, "_SCRATCH_BYTES", 50_000)
+    case = Conv((1, 15, 12, 40), (1, 2), 8, dtype=bf16)
     check(case.function("pallas"), case.oracle(), case.arrays())
 
 
@@ -135,10 +167,11 @@ def test_chunks_give_the_whole(budget, kernels, monkeypatch, retrace):
 
 
 @needs_gpu
-def test_float32_atomics_in_chunks(monkeypatch, retrace):
+@pytest.mark.parametrize("reproducible", [True, False])
+def test_zeroed_outputs_stay_zeroed_in_a_loop_over_chunks(reproducible, monkeypatch, retrace):
     monkeypatch.setattr(op, "_SCRATCH_BYTES", 4_000_000)
     case = Conv((8, 32, 32, 16), (3, 3), offset_groups=2)
-    function = functools.partial(case.function("pallas"), reproducible=False)
+    function = functools.partial(case.function("pallas"), reproducible=reproducible)
     check(function, xla_oracle(case.function(None)), case.arrays())
 
 

@@ -30,6 +30,7 @@ from tests.harness import (
 )
 
 TINY = Conv((2, 5, 2), (2,), 3)
+GENERAL_ROUTE = ["gather_columns", "gather_gradients"]
 HOPPER_SIZED = Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16)
 on_hopper = pytest.mark.skipif(lanes.capability() != (9, 0), reason="is about Hopper's route")
 
@@ -49,17 +50,17 @@ def gradients(function):
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("case", "forward"),
+    ("case", "expected"),
     [
-        (HOPPER_SIZED, "fused_conv"),
-        (Conv((3, 25, 42, 3), (7, 7), dtype=f16), "gather_columns"),
-        (Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2), "gather_columns"),
-        (Conv((2, 9, 8), (1,), mask=False, border="caffe"), "gather_columns"),
+        (HOPPER_SIZED, ["fused_forward", "fused_backward", "sum_dots"]),
+        (Conv((3, 25, 42, 3), (7, 7), dtype=f16), GENERAL_ROUTE),
+        (Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2), GENERAL_ROUTE),
+        (Conv((2, 9, 8), (1,), mask=False, border="caffe"), GENERAL_ROUTE),
     ],
 )
-def test_both_passes_lower_to_mosaic_kernels(case, forward):
+def test_both_passes_lower_to_mosaic_kernels(case, expected):
     found = kernels_of_both_passes(case.function("pallas"), case.arrays())
-    assert found == sorted([forward, "gather_gradients", *IMAGE_KERNELS])
+    assert found == sorted([*expected, *IMAGE_KERNELS])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from jax import Array
 from jaxdeform._indexing import Index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.layouts import Layout
+from jaxdeform._kernels.layouts import Layout, team_for
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import Team, repeat, scaled
 from jaxdeform._sampler import Sampler
@@ -27,7 +27,7 @@ def image_gradient(
     """The float32 gradient to `x`, of which only the shape is used."""
     # One instruction of a team must fill whole sectors, so a lane takes 16 bytes of sums at most.
     most = 4 if lanes.capability() >= (9, 0) else 1
-    team = Team.covering(x.shape[-1], math.gcd(layout.team(x).width, most))
+    team = Team.covering(x.shape[-1], math.gcd(team_for(layout, x).width, most))
 
     def add_to_corners(lane: Array, points: Points, cotangent: Ref, out: Ref) -> None:
         chunk, index = team.deal(lane)

@@ -97,7 +97,9 @@ def shrink(window: Window, blocks: Array, by_channel: bool) -> Array:
     channels = blocks.shape[-1] // window.taps
     row = _Row.of(window, by_channel, channels, blocks.dtype)
     covers = [window.covers(axis) for axis in range(window.rank)]
-    strip = min(window.image[0], _PIXELS if row.unit == 1 else 2)
+    # Where windows overlap down the strip, each pixel has enough reads of its own.
+    most = _PIXELS // 2 if covers[0] > 1 and window.output[0] > 1 else _PIXELS
+    strip = min(window.image[0], most if row.unit == 1 else 2)
     tiles = (len(blocks), cdiv(window.image[0], strip), *window.image[1:], row.units)
 
     def shrink_blocks(lane: Array, blocks: Ref, out: Ref) -> None:

@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Shape, ravel, unravel
+from jaxdeform._indexing import Index, Shape, ravel, split_index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Layout
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import only
-from jaxdeform._sampler import Sampler
+from jaxdeform._sampler import Sampler, corner_weight
 
 # Warpgroups a block, in kernels so short that starting their blocks would otherwise limit them.
 LIGHT = 4
@@ -24,23 +25,26 @@ LIGHT = 4
 class Buckets(NamedTuple):
     """The samples in the order of their buckets: arrays outside a kernel, refs inside."""
 
-    keys: Any  # (samples,)
-    order: Any  # (samples,): each one's number before the sort
-    entries: Any  # (samples, words): its row in the layout, its weight and its fractions
-    spans: Any  # (images, cells, groups, 2): each bucket's first entry and its end
+    entries: Any  # (samples, words): each one's row in the layout, its weight and its fractions
+    owners: Any  # (samples // run,): the bucket of entry `i * run + run - 1`
+    spans: Any  # (buckets, 2): each one's first entry and its end
 
     def span(self, bucket: Array) -> tuple[Array, Array]:
         """A bucket's first entry and its length."""
         first, end = lanes.unpack(lanes.take(self.spans, bucket, 2))
         return first, end - first
 
-    def entry(self, valid: Array, index: Array, corner: Array) -> tuple[Array, Array]:
-        """Where a sample's row starts, and the share of it that goes to one corner."""
-        row, *bits = lanes.unpack(lanes.take(self.entries, index, self.entries.shape[1], where=valid))
+    def entry(
+        self, valid: Array, index: Array, corners: Sequence[Index]
+    ) -> tuple[Array, list[Array]]:
+        """Where a sample's row starts, and the shares of it that go to these corners.
+
+        Fractions, unlike four weights, fit in one read with the row.
+        """
+        words = lanes.take(self.entries, index, self.entries.shape[1], where=valid)
+        row, *bits = lanes.unpack(words)
         weight, *fractions = (lax.bitcast_convert_type(b, jnp.float32) for b in bits)
-        for bit, fraction in enumerate(reversed(fractions)):
-            weight *= jnp.where(corner & (1 << bit) == 0, 1 - fraction, fraction)
-        return only(valid, row), weight
+        return only(valid, row), [corner_weight(corner, fractions, weight) for corner in corners]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Numbering:
     def of(cls, sampler: Sampler, points: Points) -> "Numbering":
         images, queries, groups, taps = points.shape
         return cls((images, groups, queries, taps), sampler.cells)
+
+    @property
+    def buckets(self) -> int:
+        return self.shape[0] * self.cells * self.shape[1]
 
     @property
     def key_dtype(self) -> Any:
@@ -88,9 +96,8 @@ def scratch_per_sample(sampler: Sampler) -> int:
     return 4 * (2 + sampler.rank + 4)
 
 
-def sort_samples(sampler: Sampler, points: Points, layout: Layout, width: int) -> Buckets:
+def sort_samples(sampler: Sampler, points: Points, layout: Layout, width: int, run: int) -> Buckets:
     """Samples keep their order within a bucket. Rows are counted in vectors of `width`."""
-    images, _, groups, _ = points.shape
     count, numbering = points.count, Numbering.of(sampler, points)
 
     def read(points: Points, index: Array) -> Sample:
@@ -104,20 +111,27 @@ def sort_samples(sampler: Sampler, points: Points, layout: Layout, width: int) -
         for ref, value in zip(out, (key, lane), strict=True):
             lanes.put(ref, lane, value, where=lane < count)
 
-    def write_entries(lane: Array, points: Points, keys: Ref, order: Ref, out: Any) -> None:
-        entries, spans = out
-        sample = read(points, lanes.take(order, lane, where=lane < count))
+    def write_entries(lane: Array, points: Points, keys: Ref, order: Ref, out: Buckets) -> None:
+        valid = lane < count
+        sample = read(points, lanes.take(order, lane, where=valid))
         fractions = [axis.fraction for axis in sample.stencil.axes if sampler.linear]
-        bits = [lax.bitcast_convert_type(n, jnp.int32) for n in (lanes.zeros() + sample.weight, *fractions)]
-        lanes.put(entries, lane, lanes.pack([layout.row(sample, width), *bits]), where=lane < count)
-        # One lane past the last sample closes the last bucket.
-        before, bucket = (numbering.bucket_at(keys, order, lane + i) for i in (-1, 0))
-        lanes.put(spans, 2 * bucket, lane, where=(bucket != before) & (bucket >= 0))
-        lanes.put(spans, 2 * before + 1, lane, where=(bucket != before) & (before >= 0))
+        numbers = lanes.zeros() + sample.weight, *fractions
+        bits = [lax.bitcast_convert_type(number, jnp.int32) for number in numbers]
+        lanes.put(out.entries, lane, lanes.pack([layout.row(sample, width), *bits]), where=valid)
 
-    run = functools.partial(lanes.run, lanes=count + 1, warpgroups=LIGHT)
+        before, bucket = (numbering.bucket_at(keys, order, lane + i) for i in (-1, 0))
+        slot, place = split_index(lane, run)
+        lanes.put(out.owners, slot, bucket, where=valid & (place == run - 1))
+        lanes.put(out.spans, 2 * bucket, lane, where=(bucket != before) & (bucket >= 0))
+        lanes.put(out.spans, 2 * before + 1, lane, where=(bucket != before) & (before >= 0))
+
+    # One lane past the last sample closes the last bucket.
+    launch = functools.partial(lanes.run, lanes=count + 1, warpgroups=LIGHT)
     pairs = [jax.ShapeDtypeStruct((count,), dtype) for dtype in (numbering.key_dtype, jnp.int32)]
-    keys, order = lax.sort(run(find_cells, (points,), pairs), num_keys=1, is_stable=True)
-    entries = jax.ShapeDtypeStruct((count, 2 + sampler.rank * sampler.linear), jnp.int32)
-    spans = lanes.Zeros((images, sampler.cells, groups, 2), jnp.int32)
-    return Buckets(keys, order, *run(write_entries, (points, keys, order), (entries, spans)))
+    keys, order = lax.sort(launch(find_cells, (points,), pairs), num_keys=1, is_stable=True)
+    out = Buckets(
+        jax.ShapeDtypeStruct((count, 2 + sampler.rank * sampler.linear), jnp.int32),
+        jax.ShapeDtypeStruct((max(count // run, 1),), jnp.int32),
+        lanes.Zeros((numbering.buckets, 2), jnp.int32),
+    )
+    return launch(write_entries, (points, keys, order), out)

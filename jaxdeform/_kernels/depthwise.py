@@ -25,9 +25,6 @@ from jaxdeform._window import Window
 
 # Enough lanes to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
 _GRADIENT_LANES = 2**17
-_SKIP = True
-_LINE = 0
-_WG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +44,8 @@ def tiling(window: Window) -> Tiling:
     # Bound by arithmetic: a row of the window at a time, against as long a row as there is.
     short = cdiv(window.output[-1], window.dilation[-1]) <= 14
     width, targets, taps = (4, 14, 16) if short else (2, 28, 32)
+    if window.rank == 1:  # with one row to read, only more warps can hide the wait for it
+        targets = min(targets, 16)
     # Under a long stride targets share little, and each would add its own reads to the code.
     return Tiling(width, (1, min(targets, cdiv(2 * targets, window.strides[-1]))), (1, taps))
 
@@ -66,13 +65,7 @@ def correlate(
 
     def depthwise_correlate(lane: Array, source: Ref, kernel: Ref, out: Ref) -> None:
         index, vector = split_index(lane, vectors)
-        if _LINE:
-            patch, line, index, vector = unravel(lane, (-1, cdiv(vectors, _LINE), _WG * 128 // _LINE, _LINE))
-            index, vector = patch * (_WG * 128 // _LINE) + index, line * _LINE + vector
         image, tile = plan.unravel_tile(index)
-        if _LINE:
-            image = jnp.where(vector < vectors, image, images)
-            vector = jnp.minimum(vector, vectors - 1)
 
         def add_segment(turn: Index, sums: dict[Shape, Array]) -> dict[Shape, Array]:
             *segment, copy = unravel(jnp.int32(turn), turns)
@@ -90,8 +83,8 @@ def correlate(
             return sums
 
         sums = dict.fromkeys(np.ndindex(plan.tile), lanes.zeros(plan.width))
-        if turns[0] > 2 and _SKIP:
-            # Rows of the window that lie in the padding for a whole warp are skipped.
+        if turns[0] > 2:
+            # Skip the window's rows that lie in the padding for a whole warp.
             start, end = (s * math.prod(turns[1:]) for s in plan.slides[0].live_segments(tile[0]))
             start, end = -lanes.longest(-start), lanes.longest(end)
             sums = lanes.loop(end - start, lambda i, sums: add_segment(start + i, sums), sums)
@@ -104,10 +97,8 @@ def correlate(
     size = window.image if transposed else window.output
     out = jax.ShapeDtypeStruct((images, *size, vectors * plan.width), source.dtype)
     count = images * math.prod(plan.tiles) * vectors
-    if _LINE:
-        count = cdiv(count // vectors, _WG * 128 // _LINE) * _WG * 128 * cdiv(vectors, _LINE)
     kernel = kernel.reshape(1, *window.size, features)
-    return lanes.run(depthwise_correlate, (source, kernel), out, lanes=count, warpgroups=_WG)
+    return lanes.run(depthwise_correlate, (source, kernel), out, lanes=count)
 
 
 def kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxdeform._indexing import Index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.layouts import Columns
+from jaxdeform._kernels.layouts import Columns, team_for
 from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
 from jaxdeform._kernels.teams import repeat
 from jaxdeform._sampler import Sampler
@@ -18,7 +18,7 @@ from jaxdeform._sampler import Sampler
 
 def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:
     """The weighted samples of `x`, which is `(images, pixels, groups, depth)`."""
-    team = layout.team(x)
+    team = team_for(layout, x)
 
     def gather_columns(lane: Array, x: Ref, points: Points, out: Ref) -> None:
         chunk, index = team.deal(lane)
@@ -51,7 +51,7 @@ def point_gradients(
 
     `with_columns` also returns the columns, which come almost free once the corners are read.
     """
-    team = layout.team(x)
+    team = team_for(layout, x)
 
     def gather_gradients(
         lane: Array, x: Ref, points: Points, cotangent: Ref, out: tuple[Points, Ref]
@@ -67,7 +67,7 @@ def point_gradients(
 
             def step(member: Index, dots: list[Array]) -> list[Array]:
                 corners, weights, row = team.share(own, member)
-                incoming = team.take(cotangent, row + target, column)
+                incoming = lanes.widen(team.take(cotangent, row + target, column))
                 values = take_corners(x, team, corners, column)
                 if weights is not None:
                     team.put(columns, row + target, column, blend(values, weights))

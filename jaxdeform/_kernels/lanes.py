@@ -29,7 +29,6 @@ from jaxlib.mlir.dialects import arith, vector
 
 from jaxdeform._kernels import ptx
 
-
 Ref = Any
 Index = Array | int
 
@@ -77,7 +76,7 @@ def run(
     """Calls `body(lane, *inputs, outputs)` on refs, with `lane` counting through all blocks.
 
     The last block may count past `lanes`. `inputs` are pytrees of arrays; `outputs` is a pytree of
-    `ShapeDtypeStruct`s or `Zeros`, and comes back as arrays. A block's warpgroups share an L1 cache.
+    `ShapeDtypeStruct`s or `Zeros`, and comes back as arrays. A block shares an L1 cache.
     """
 
     @functools.wraps(body)
@@ -165,7 +164,7 @@ def zeroed_grid(
             body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *zeros)
 
         # XLA can fuse a kernel with slices of its operands or results, as in a loop, and then
-        # forgets that a result is also the zeros that the kernel adds to. Barriers prevent that.
+        # forgets that a result is also the zeros that it starts from. Barriers prevent that.
         call = pl.kernel(kernel, others, mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)
         results = call(*lax.optimization_barrier(arrays))
         return lax.optimization_barrier([*results, *map(jax.freeze, zeros)])
@@ -184,7 +183,9 @@ def iota() -> Array:
 
 def zeros(width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
     """jnp.zeros((128, width), dtype), or a number a lane if there is no width."""
-    return plgpu.layout_cast(jnp.zeros(ptx.lane_shape(width), dtype), ptx.lane_layout(ptx.lane_shape(width)))
+    return plgpu.layout_cast(
+        jnp.zeros(ptx.lane_shape(width), dtype), ptx.lane_layout(ptx.lane_shape(width))
+    )
 
 
 def take(
@@ -284,7 +285,7 @@ def choose(where: Array, a: Array, b: Array) -> Array:
 
     def select(where: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
         pairs = zip(ptx.words(a, 32), ptx.words(b, 32), strict=True)
-        words = [arith.select(*ptx.elements(where), *pair) for pair in pairs]
+        words = [arith.select(ptx.elements(where)[0], first, second) for first, second in pairs]
         return vector.bitcast(a.type, ptx.to_register(words))
 
     return ptx.per_lane(select, (where, a, b), a.dtype, a.shape[1])
@@ -298,38 +299,6 @@ def share(values: Array, member: Index, team: int) -> Array:
 def swap(values: Array, bits: int) -> Array:
     """values[iota() ^ bits], within a warp."""
     return _shuffle("bfly", values, bits, WARP)
-
-
-def quad_dots(row: Array, others: Sequence[Array]) -> list[Array]:
-    """[(row * other).reshape(32, -1).sum(1) for other in others], in each quad's `dot_holder`.
-
-    A quad is four neighbouring lanes. The arrays are 16-bit, of a width that 4 divides, and there
-    is an even number of `others`. The tensor cores multiply each quad's row with those of the whole
-    warp and sum in float32, which still takes a tenth of the instructions that widening would.
-    """
-    kind = "bf16" if row.dtype == jnp.bfloat16 else "f16"
-    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
-    code += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-
-    def multiply(*registers: ir.Value) -> list[ir.Value]:
-        b, top, bottom = (ptx.words(register, 32) for register in registers)
-        sums = [mgpu.c(0, ir.F32Type.get())] * 4
-        for k in range(0, len(b), 2):
-            operands = [top[k], bottom[k], top[k + 1], bottom[k + 1], b[k], b[k + 1], *sums]
-            types = [s.type for s in sums]
-            sums = ptx.asm(code, results=types, operands=operands, side_effects=True)
-        return [ptx.to_register([s]) for s in sums]
-
-    dots = []
-    for pair in zip(others[::2], others[1::2], strict=True):
-        sums = ptx.per_lane(multiply, (row, *pair), [jnp.float32] * 4)
-        dots += [jnp.where(iota() & 4 == 0, sums[i], sums[i + 1]) for i in (0, 2)]
-    return dots
-
-
-def dot_holder() -> Array:
-    """The member of this lane's quad to which the diagonal of the tensor cores' product falls."""
-    return (iota() >> 3) & 3
 
 
 def longest(counts: Array) -> Array:
@@ -365,7 +334,6 @@ def loop(count: Index, step: Callable[[Array, Any], Any], state: Any) -> Any:
 
 def _shuffle(mode: str, values: Array, source: Index, team: int) -> Array:
     def shuffle(register: ir.Value, source: ir.Value) -> ir.Value:
-        (source,) = ptx.elements(source)
         word = ptx.asm(
             f"shfl.sync.{mode}.b32 $0, $1, $2, {(WARP - team) << 8 | 31}, 0xffffffff;",
             results=[ptx.integer(32)],
@@ -375,4 +343,4 @@ def _shuffle(mode: str, values: Array, source: Index, team: int) -> Array:
         return vector.bitcast(register.type, ptx.to_register(word))
 
     width = values.shape[1] if values.ndim == 2 else None
-    return ptx.per_lane(shuffle, (values, zeros(dtype=jnp.int32) + source), values.dtype, width)
+    return ptx.per_lane(shuffle, (values, jnp.asarray(source, jnp.int32)), values.dtype, width)

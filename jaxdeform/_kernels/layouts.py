@@ -1,11 +1,12 @@
 """Where a sample's row of channels is in an op's output, and so in its cotangent."""
 
 import dataclasses
+import math
 
 from jax import Array
 
-from jaxdeform._indexing import Shape, ravel, split_index
-from jaxdeform._kernels import lanes
+from jaxdeform._indexing import Shape, cdiv, ravel, split_index
+from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import Team, only, vector_width
 
@@ -24,8 +25,9 @@ class Columns:
     def block(self) -> int:
         return self.channels // self.blocks
 
-    def team(self, x: Array) -> Team:
-        return _team(x, min(self.block, x.shape[-1]))
+    def together(self, x: Array) -> int:
+        """How many of a row's channels are side by side."""
+        return min(self.block, x.shape[-1])
 
     def shape(self, points: Points) -> Shape:
         images, queries, _, taps = points.shape
@@ -58,8 +60,8 @@ class Sums:
 
     depth: int
 
-    def team(self, x: Array) -> Team:
-        return _team(x, self.depth)
+    def together(self, x: Array) -> int:
+        return self.depth
 
     def row(self, sample: Sample, width: int) -> Array:
         row = ravel((sample.image, sample.query, sample.group), sample.shape[:3])
@@ -69,11 +71,33 @@ class Sums:
         return column
 
 
-Layout = Columns | Sums
+@dataclasses.dataclass(frozen=True)
+class Planes:
+    """Rows cut into chunks of 64 channels: `(groups, chunks, points, images, queries, 64)`."""
+
+    depth: int
+
+    def together(self, x: Array) -> int:
+        return math.gcd(self.depth, tiles.SIZE)
+
+    def row(self, sample: Sample, width: int) -> Array:
+        images, queries, groups, taps = sample.shape
+        place = sample.group, 0, sample.point, sample.image, sample.query
+        row = ravel(place, (groups, cdiv(self.depth, tiles.SIZE), taps, images, queries))
+        return only(sample.valid, row * (tiles.SIZE // width))
+
+    def offset(self, points: Points, column: Array, width: int) -> Array:
+        images, queries, _, taps = points.shape
+        chunk, within = split_index(column, tiles.SIZE // width)
+        return chunk * (taps * images * queries * (tiles.SIZE // width)) + within
 
 
-def _team(x: Array, together: int) -> Team:
-    """The team for rows of `x` of which `together` channels are side by side in the layout."""
+Layout = Columns | Sums | Planes
+
+
+def team_for(layout: Layout, x: Array) -> Team:
+    """The team for rows of `x`, which is `(images, pixels, groups, depth)`."""
+    together = layout.together(x)
     # A few channels, such as RGB, go to one lane even if they take several accesses.
     few = together * x.dtype.itemsize <= lanes.VECTOR_BYTES
     return Team.covering(x.shape[-1], together if few else vector_width(x.dtype, together))

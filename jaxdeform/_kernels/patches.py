@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._indexing import Shape, cdiv, unravel
@@ -17,11 +16,12 @@ class Patches:
     rows: int
     length: int
     height: int
+    line: int  # the most lanes of a pixel that go together. Eight fill a cache line.
 
     @classmethod
-    def over(cls, images: int, image: Shape, height: int) -> "Patches":
+    def over(cls, images: int, image: Shape, height: int, line: int = 8) -> "Patches":
         rows = images * math.prod(image[:-1])
-        return cls(rows, image[-1], min(rows, height) if len(image) > 1 else 1)
+        return cls(rows, image[-1], min(rows, height) if len(image) > 1 else 1, line)
 
     @property
     def size(self) -> int:
@@ -33,26 +33,19 @@ class Patches:
         strip, column, row = unravel(index, (-1, self.length, self.height))
         return (strip * self.height + row) * self.length + column
 
-    def reorder(self, array: Array) -> Array:
-        """Outside a kernel, puts the first axis in this order, and fills it up with zeros."""
-        array = jnp.pad(array, [(0, self.size - len(array))] + [(0, 0)] * (array.ndim - 1))
-        strips = array.reshape(-1, self.height, self.length, *array.shape[1:])
-        return strips.swapaxes(1, 2).reshape(array.shape)
-
     def deal(self, lane: Array, pixel_lanes: int) -> tuple[Array, Array]:
         """Splits a launch's lane into a pixel, and one of the `pixel_lanes` that each pixel has.
 
-        A block takes the same cache line of channels from as many pixels as it can.
+        A block takes the same line of channels from as many pixels as it can.
         """
-        line, pixels = _block_shape(pixel_lanes)
+        line, pixels = self._block_shape(pixel_lanes)
         patch, part, index, within = unravel(lane, (-1, pixel_lanes // line, pixels, line))
         return self.pixel(patch * pixels + index), part * line + within
 
     def lanes_to_deal(self, pixel_lanes: int) -> int:
-        _, pixels = _block_shape(pixel_lanes)
+        _, pixels = self._block_shape(pixel_lanes)
         return cdiv(self.size, pixels) * pixels * pixel_lanes
 
-
-def _block_shape(pixel_lanes: int) -> tuple[int, int]:
-    line = math.gcd(pixel_lanes, 8)
-    return line, WARPGROUP // line
+    def _block_shape(self, pixel_lanes: int) -> tuple[int, int]:
+        line = math.gcd(pixel_lanes, self.line)
+        return line, WARPGROUP // line

@@ -38,7 +38,9 @@ class Points(NamedTuple):
         """Inside a kernel, a sample's coordinates and then any weight."""
         valid, index = self.has(*place), ravel(place, self.shape)
         numbers = take_numbers(self.coordinates, valid, index, self.coordinates.shape[-1])
-        return numbers + ([] if self.weights is None else take_numbers(self.weights, valid, index, 1))
+        return numbers + (
+            [] if self.weights is None else take_numbers(self.weights, valid, index, 1)
+        )
 
     def gradient_types(self) -> "Points":
         return jax.tree.map(jax.ShapeDtypeStruct.like, self._replace(first=None))
@@ -63,19 +65,16 @@ class Sample:
         cls,
         sampler: Sampler,
         points: Points,
-        image: Array,
-        query: Array,
-        group: Array,
-        point: Array,
+        *place: Array,
         numbers: Sequence[Array] | None = None,
     ) -> "Sample":
-        """`numbers` are those of `points.take`, if they were read ahead."""
-        place = image, query, group, point
-        numbers = numbers or points.take(*place)
+        """At an image, query, group and point. `numbers` are from `points.take`, if read ahead."""
+        image, query, group, point = place
+        valid, numbers = points.has(*place), numbers or points.take(*place)
         weight = 1.0 if points.weights is None else numbers[-1]
         first = 0 if points.first is None else lanes.take(points.first, lanes.iota() * 0)
         stencil = sampler.locate(first + query, point, numbers[: sampler.rank])
-        return cls(sampler, points.shape, *place, points.has(*place), stencil, weight)
+        return cls(sampler, points.shape, image, query, group, point, valid, stencil, weight)
 
     def corners(self, vectors: int) -> list[Array]:
         """Where each corner's row starts, in an `(images, pixels, groups, vectors)` array."""

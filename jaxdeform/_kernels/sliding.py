@@ -91,9 +91,13 @@ class Slide:
     def live_segments(self, tile: Array) -> tuple[Array, Array]:
         """The first and the end of the segments that have a source within the axis."""
         first, step, size = self.lines(tile, 0)[1]
-        last, step = first + ((self.tile - 1) * self.stride + self.segment - 1) * step, step * self.segment
-        start, end = (split_index(jnp.maximum(gap + step - 1, 0), step)[0] for gap in (-last, size - first))
-        return start, jnp.minimum(end, self.segments)
+        last = first + ((self.tile - 1) * self.stride + self.segment - 1) * step
+
+        def segments_to(distance: Array) -> Array:
+            rounded_up = jnp.maximum(distance + (step * self.segment - 1), 0)
+            return jnp.minimum(split_index(rounded_up, step * self.segment)[0], self.segments)
+
+        return segments_to(-last), segments_to(size - first)
 
     @property
     def _sizes(self) -> tuple[int, int]:

@@ -17,7 +17,6 @@ from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 
 T = TypeVar("T")
-_MMA = True
 
 
 def vector_width(dtype: DTypeLike, *channels: int) -> int:
@@ -79,9 +78,9 @@ class Team:
             return values
         return jax.tree.map(lambda value: lanes.share(value, member, self.size), values)
 
-    def sum(self, number: Array, summed: int = 1) -> Array:
-        """The sum over the team, in every member. Each `summed` members may hold theirs already."""
-        for bit in range(summed.bit_length() - 1, self.size.bit_length() - 1):
+    def sum(self, number: Array) -> Array:
+        """The sum over the team, in every member."""
+        for bit in range(self.size.bit_length() - 1):
             number += lanes.swap(number, 1 << bit)
         return number
 
@@ -99,13 +98,8 @@ class Team:
     def add_dots(
         self, member: Index, dots: Sequence[Array], row: Array, others: Sequence[Array]
     ) -> list[Array]:
-        """Adds, in one member, the dot products of a chunk of a row with some others."""
-        if _MMA and self.size >= 4 and (self.width, row.dtype.itemsize, len(others) % 2) == (8, 2, 0):
-            quads = (lanes.share(dot, lanes.dot_holder(), 4) for dot in lanes.quad_dots(row, others))
-            sums = [self.sum(dot, summed=4) for dot in quads]
-        else:
-            products = (lanes.widen(row) * lanes.widen(other) for other in others)
-            sums = [self.sum(total(lanes.unpack(product))) for product in products]
+        """Adds, in one member, the dot products of a chunk of a float32 row with some others."""
+        sums = [self.sum(total(lanes.unpack(row * lanes.widen(other)))) for other in others]
         mine = self.member() == member
         return [jnp.where(mine, dot + s, dot) for dot, s in zip(dots, sums, strict=True)]
 

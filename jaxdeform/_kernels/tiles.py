@@ -39,10 +39,15 @@ def vector(h: Index) -> Array:
     return h * 4 + (lanes.iota() & 3)
 
 
+def interleaved(index: Array) -> Array:
+    """The column of a tile that holds a channel, and also the channel that a column holds."""
+    return (index & ~0b11110) | ((index & 0b110) << 2) | ((index & 0b11000) >> 2)
+
+
 def interleave(array: Array, axis: int) -> Array:
-    """Outside a kernel, from the order of channels to that of a tile's columns, or back."""
-    split = array.reshape(*array.shape[:axis], -1, 4, 4, 2, *array.shape[axis + 1 :])
-    return split.swapaxes(axis + 1, axis + 2).reshape(array.shape)
+    """Outside a kernel, from the order of channels to that of a tile's columns."""
+    # XLA takes several times as long over the same thing as a transposition.
+    return jnp.take(array, interleaved(jnp.arange(array.shape[axis])), axis, mode="clip")
 
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -91,8 +96,8 @@ def with_accumulator(columns: int, body: Callable[[Ref], Any]) -> Any:
 
 def multiply(accumulator: Ref, a: Array | Ref, b: Ref, transpose: str = "") -> None:
     """accumulator[...] += a @ b, in the background. `transpose` may name "a" or "b"."""
-    a = plgpu.transpose_ref(a, (1, 0)) if transpose == "a" else a
-    b = plgpu.transpose_ref(b, (1, 0)) if transpose == "b" else b
+    a = a.transpose((1, 0)) if transpose == "a" else a
+    b = b.transpose((1, 0)) if transpose == "b" else b
     plgpu.wgmma(accumulator, a, b)
 
 

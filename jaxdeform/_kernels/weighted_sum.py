@@ -13,7 +13,7 @@ from jax import Array
 from jaxdeform._indexing import Index, Shape, ravel, split_index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.layouts import Sums
+from jaxdeform._kernels.layouts import Sums, team_for
 from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points, Sample, take_corners
 from jaxdeform._kernels.teams import Team, only, repeat, scaled, total
@@ -21,13 +21,10 @@ from jaxdeform._sampler import Sampler
 
 T = TypeVar("T")
 
-# Samples whose reads overlap. More cost registers, and so the warps that hide the rest of the wait.
-_UNROLL = 2
-
 
 def weighted_sum(sampler: Sampler, x: Array, points: Points, queries: Shape) -> Array:
     """`(images, queries, groups, depth)`. `queries` is their shape, if they lie on a grid."""
-    team, (images, _, groups, _) = Sums(x.shape[-1]).team(x), points.shape
+    team, (images, _, groups, _) = team_for(Sums(x.shape[-1]), x), points.shape
     patches, query_lanes = Patches.over(images, queries, height=4), groups * team.chunks * team.size
 
     def sum_samples(lane: Array, x: Ref, points: Points, out: Ref) -> None:
@@ -44,7 +41,8 @@ def weighted_sum(sampler: Sampler, x: Array, points: Points, queries: Shape) -> 
                     [values, *map(scaled, take_corners(x, team, corners, column), weights)]
                 )
 
-            return repeat(count, add, values, _UNROLL)
+            # More reads at once cost registers, and so the warps that hide the rest of the wait.
+            return repeat(count, add, values, unroll=2)
 
         values = _walk(team, sampler, points, query, group, add_samples, lanes.zeros(team.width))
         team.put(out, _row(team, points, query, group) + column, column, values)
@@ -58,7 +56,7 @@ def point_gradients(
     sampler: Sampler, x: Array, points: Points, queries: Shape, cotangent: Array
 ) -> Points:
     """The gradients to the coordinates and the weights."""
-    team, (images, _, groups, _) = Sums(x.shape[-1]).team(x), points.shape
+    team, (images, _, groups, _) = team_for(Sums(x.shape[-1]), x), points.shape
     patches, query_lanes = Patches.over(images, queries, height=4), groups * team.size
 
     def sum_gradients(lane: Array, x: Ref, points: Points, cotangent: Ref, out: Points) -> None:
@@ -71,13 +69,13 @@ def point_gradients(
 
             def add_chunk(chunk: Index, dots: list[Array]) -> list[Array]:
                 column = team.column(chunk)
-                incoming = team.take(cotangent, row + column, column)
+                incoming = lanes.widen(team.take(cotangent, row + column, column))
 
                 def step(member: Index, dots: list[Array]) -> list[Array]:
                     values = take_corners(x, team, team.share(own, member), column)
                     return team.add_dots(member, dots, incoming, values)
 
-                return repeat(count, step, dots, _UNROLL)
+                return repeat(count, step, dots, unroll=1)
 
             sample.put_gradients(out, repeat(team.chunks, add_chunk, [lanes.zeros()] * len(own), 1))
 

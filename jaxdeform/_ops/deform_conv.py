@@ -18,7 +18,7 @@ from jaxdeform._kernels.buckets import scratch_per_sample
 from jaxdeform._kernels.fused import backward as fused_backward
 from jaxdeform._kernels.fused import forward as fused_forward
 from jaxdeform._kernels.fused.plan import Plan
-from jaxdeform._kernels.layouts import Columns
+from jaxdeform._kernels.layouts import Columns, Planes
 from jaxdeform._kernels.samples import Points
 from jaxdeform._op import Implementation, Op, add_bias
 from jaxdeform._ops.sampling import SamplingOp, arrange_window, image_gradient
@@ -218,29 +218,30 @@ class DeformConv(Op):
     ) -> list[Array | None]:
         x, offset, kernel, mask, *_ = *operands, None
         want_x, want_offset, want_kernel, *want_mask = wanted
-        want_points, layout = want_offset or any(want_mask), self._layout(x)
+        want_points = want_offset or any(want_mask)
         x, points = arrange_window(self.sampler, x, offset, mask)
-        plan = Plan.of(x, kernel)
-        fused = plan and plan.one_group_a_step and want_points and want_kernel
-        fused = fused and fused_backward.is_faster(plan, points)
-        layout = Columns(layout.channels, blocks=1) if fused else layout
+        plan = Plan.of(x, kernel) if want_points and want_kernel else None
+        plan = plan if plan and fused_backward.is_faster(plan, points) else None
+        layout = self._layout(operands[0])
 
         def chunk(x: Array, points: Points, dy: Array) -> tuple[Points, Array | None, Array | None]:
             task, dx = (self.sampler, x, points), None
-            if plan and fused:
-                gradients = fused_backward.gradients(plan, *task, kernel, dy, want_x)
-            else:
-                gradients = self._gradients(x, points, layout, kernel, dy, want_points, want_kernel)
-            dpoints, dkernel, dcolumns = gradients
+            dpoints, dkernel, dcolumns = (
+                fused_backward.gradients(plan, *task, kernel, dy, want_x)
+                if plan
+                else self._gradients(x, points, layout, kernel, dy, want_points, want_kernel)
+            )
             if want_x:
+                rows = Planes(x.shape[-1]) if plan else layout
                 dtype = x.dtype if points.first is None else jnp.float32  # bands are summed
-                dx = image_gradient(*task, layout, dcolumns, dtype, self.reproducible)
+                dx = image_gradient(*task, rows, dcolumns, dtype, self.reproducible)
             return dpoints, dx, dkernel
 
-        dy = cotangents[0].reshape(*points.shape[:2], -1)
-        row_bytes = layout.channels * x.dtype.itemsize
-        tap_bytes = 2 * row_bytes + self.groups * scratch_per_sample(self.sampler)
-        dpoints, dx, dkernel = _in_chunks(chunk, x, points, dy, points.shape[3] * tap_bytes)
+        # A query has its columns and their cotangent, or that and a padded copy of its `dy`.
+        taps, dy = self.sampler.points, cotangents[0].reshape(*points.shape[:2], -1)
+        numbers = 2 * taps * layout.channels + (plan.parts * plan.span if plan else 0)
+        sort_bytes = taps * self.groups * scratch_per_sample(self.sampler)
+        dpoints, dx, dkernel = _in_chunks(chunk, x, points, dy, numbers * x.itemsize + sort_bytes)
         return [dx, dpoints.coordinates, dkernel, dpoints.weights]
 
     def _gradients(
@@ -252,7 +253,7 @@ class DeformConv(Op):
         dy: Array,
         want_points: bool,
         want_kernel: bool,
-    ) -> tuple[Points, Array | None, Any]:
+    ) -> tuple[Points, Array | None, Array]:
         """Those of the points, the kernel and the columns, with the products left to XLA."""
         dy, task = self._rows(dy), (self.sampler, x, points, layout)
         dcolumns = self._product("qwf,wrf->qwr", dy, self._matrix(kernel))

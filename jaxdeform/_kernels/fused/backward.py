@@ -4,42 +4,46 @@ A warpgroup keeps one step's tile of the kernel and of its gradient, and walks t
 the pixels. For each 64, one product gives the columns' cotangent. The corners are read once, to be
 dotted with that and to be blended into columns, which a second product adds to the gradient. A
 block's warpgroups share each tile of the output's cotangent.
+
+A tile is 64 pixels in a row. Square patches would hit the L1 cache more often, but gain no time,
+and the output's cotangent would have to be reordered for them.
 """
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._indexing import Shape, cdiv, ravel, split_index, unravel
+from jaxdeform._indexing import Index, cdiv, ravel, unravel
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.buckets import LIGHT
-from jaxdeform._kernels.fused.corners import Corners
+from jaxdeform._kernels.fused.corners import Corners, Slot, Step, blend_tile, stagger
 from jaxdeform._kernels.fused.plan import Plan
 from jaxdeform._kernels.fused.stream import Stream
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.patches import Patches
-from jaxdeform._kernels.samples import Points, Sample, blend
-from jaxdeform._kernels.teams import Team, put_numbers, take_numbers, total
+from jaxdeform._kernels.samples import Points, Sample
+from jaxdeform._kernels.teams import Team, put_numbers, repeat, take_numbers, total
 from jaxdeform._positions import WindowSampler
 
-_HEIGHT = 8
-_AHEAD = 1
-_MMA = True
-_FIRST = False
+_QUAD = Team(tiles.WIDTH, 4, 4)
 
 
 def is_faster(plan: Plan, points: Points) -> bool:
     """With a few tiles a block, loading the kernel and writing its gradient would dominate."""
     images, queries, _, _ = points.shape
-    return plan.is_full and plan.parts * plan.steps * images * queries >= 1024 * tiles.SIZE
+    many = plan.parts * plan.steps * images * queries >= 1024 * tiles.SIZE
+    return plan.one_group_a_step and plan.is_full and many
 
 
 def _warpgroups(plan: Plan) -> int:
+    """As many as the registers hold. Each warp's turn takes as long however many there are."""
     return 3 if plan.span <= 128 else 2
 
 
@@ -51,15 +55,20 @@ def gradients(
     kernel: Array,
     dy: Array,
     with_columns: bool,
-) -> tuple[Points, Array, Array | None]:
-    """Those of the points and the kernel, and the cotangent of `(images, queries, taps, C)`."""
-    images, queries, groups, taps = points.shape
-    vectors, pieces = groups * x.shape[-1] // tiles.WIDTH, cdiv(x.shape[-1], tiles.SIZE)
-    grid: Shape = sampler.window.output if points.first is None else (queries,)
-    patches, warpgroups = Patches.over(images, grid, _HEIGHT), _warpgroups(plan)
+) -> tuple[Points, Array, Any]:
+    """Those of the points, of the kernel and, if `with_columns`, of the columns as `Planes`."""
+    pixels, warpgroups = math.prod(points.shape[:2]), _warpgroups(plan)
     crews = cdiv(plan.steps, warpgroups)  # the blocks that together take all steps of a part
-    shares, turns = _share_out(cdiv(patches.size, tiles.SIZE), plan.parts * crews)
-    quad = Team(tiles.WIDTH, 4, 4)
+    shares, turns = _share_out(cdiv(pixels, tiles.SIZE), plan.parts * crews)
+    height = max(cdiv(pixels, 8) * 8, tiles.SIZE)  # of `dy`: TMA takes whole groups of eight rows
+
+    def first_pixel(tile: Array) -> Array:
+        """A last, short tile starts early, and leaves out the pixels that it has in common."""
+        return jnp.minimum(tile * tiles.SIZE, height - tiles.SIZE)
+
+    def pixel_of(tile: Array, row: Array) -> Array:
+        pixel = first_pixel(tile) + row
+        return jnp.where(pixel >= tile * tiles.SIZE, pixel, pixels)
 
     def fused_backward(
         block: Array,
@@ -73,87 +82,116 @@ def gradients(
     ) -> None:
         (dots, dmatrix, dcolumns), (own_weights, own_columns, loaded, *ring) = out, scratch
         share, part, crew = unravel(block, (shares, plan.parts, crews))
-        step = crew * warpgroups + warpgroup
-        chunk, tap = plan.locate(part, step)
-        corners = Corners(sampler, x, points, patches, one_group_a_step=True)
-        incoming = Stream(dy, (part * shares + share) * turns, turns, warpgroup, *ring)
+        own_step = crew * warpgroups + warpgroup  # a part's last block may have steps to spare
+        plane, (chunk, tap) = part * plan.steps + own_step, plan.locate(part, own_step)
+        corners = Corners(sampler, x, points, pixel_of, one_group_a_step=True)
+
+        def step(turn: Index) -> Step:
+            return Step(share * turns + turn, chunk, tap)
+
+        def dy_tile(turn: Array) -> Ref:
+            rows = pl.ds(pl.multiple_of(first_pixel(step(turn).tile), 8), tiles.SIZE)
+            return dy.at[rows, pl.ds(part * plan.span, plan.span)]
+
+        incoming, weights = Stream(dy_tile, turns, warpgroup, *ring), own_weights.at[warpgroup]
         incoming.start()
-        first_row = (part * plan.steps + jnp.minimum(step, plan.steps - 1)) * tiles.SIZE
-        weights = own_weights.at[warpgroup]
-        plgpu.copy_gmem_to_smem(matrix.at[pl.ds(first_row, tiles.SIZE)], weights, loaded.at[warpgroup])
+        source = plan.weights(matrix, part, jnp.minimum(own_step, plan.steps - 1))
+        plgpu.copy_gmem_to_smem(source, weights, loaded.at[warpgroup])
         plgpu.barrier_wait(loaded.at[warpgroup])
 
-        def put_tile(tile: Array, cotangents: Sequence[Array], sums: Sequence[Array]) -> None:
-            group, piece = split_index(chunk, pieces)
-            if _MMA:
-                for r in 0, 1:
-                    pixel = corners.pixel(tile, r)
-                    at = ravel((piece, pixel, group, tap), (-1, images * queries, groups, taps))
-                    valid = (pixel < images * queries) & (tap < taps)
-                    put_numbers(dots, valid & (quad.member() == lanes.dot_holder()), at, sums[r])
-            else:
-                pixel = corners.pixel(tile, quad.member() >> 1)
-                at = ravel((piece, pixel, group, tap, quad.member() & 1), (-1, images * queries, groups, taps, 2))
-                put_numbers(dots, (pixel < images * queries) & (tap < taps), at, quad.sum_apart(sums))
-            for slot, values in enumerate(cotangents if with_columns else ()):
-                pixel, vector = corners.pixel(tile, slot & 1), corners.vector(chunk, slot >> 1)
-                where = (pixel < images * queries) & (tap < taps) & (vector < vectors)
-                lanes.put(dcolumns, (pixel * taps + tap) * vectors + vector, values, where=where)
+        def start(turn: Index, numbers: Any) -> Any:
+            """What is done a turn ahead. Only a narrow gradient leaves registers for both rows."""
+            stencils, following = (
+                corners.stencils(step(turn), numbers),
+                corners.numbers(step(turn + 1)),
+            )
+            ahead = range(2 if plan.span == tiles.SIZE else 1)
+            return (stencils, following), [corners.read(stencils, chunk, r) for r in ahead]
+
+        def place(turn: Array, r: Index) -> tuple[Array, Array]:
+            """Whether this lane's row `r` has results, and their row in `dots` and `dcolumns`."""
+            pixel = pixel_of(step(turn).tile, tiles.row(r))
+            return (pixel < pixels) & (own_step < plan.steps), plane * pixels + pixel
+
+        def put_tile(turn: Array, cotangents: Sequence[Sequence[Array]], sums: list[Array]) -> None:
+            valid, row = place(turn, _QUAD.member() >> 1)
+            put_numbers(dots, valid, 2 * row + (_QUAD.member() & 1), _QUAD.sum_apart(sums))
+            for r, h in np.ndindex(2, 2) if with_columns else ():
+                valid, row = place(turn, r)
+                lanes.put(dcolumns, corners.vector(row, h), cotangents[r][h], where=valid)
 
         def accumulate(gradient: Ref) -> Array:
-            def add(turn: Array, read) -> None:
-                slots = None if _FIRST else read()
-                tile, dy_tile = share * turns + turn, incoming.wait(turn)
-
-                def pull_back(product: Ref) -> Array:
-                    tiles.multiply(product, dy_tile, weights, transpose="b")
-                    return product[...]
-
-                product = tiles.with_accumulator(tiles.SIZE, pull_back)
-                cotangents = corners.stagger(tiles.split(product.astype(x.dtype) if _MMA else product))
-                slots = slots or read()
-                incoming.release(turn - 1)
-                sums = (_quad_dots if _MMA else _dots)(cotangents, [values for values, _ in slots])
+            def add(turn: Array, state: Any) -> Any:
+                (stencils, numbers), rows = state
+                cotangent = incoming.wait(turn)
+                slots = tiles.split(_times_transposed(cotangent, weights))
+                pulled_back = [stagger(slots[r::2]) for r in (0, 1)]
+                rows = rows + [corners.read(stencils, chunk, r) for r in range(len(rows), 2)]
+                sums = _dots(pulled_back[0], rows[0]) + _dots(pulled_back[1], rows[1])
                 columns = own_columns.at[warpgroup, turn & 1]
-                columns[...] = tiles.join(corners.stagger([blend(*slot).astype(x.dtype) for slot in slots]))
+                columns[...] = blend_tile(rows)
                 plgpu.commit_smem()
-                tiles.multiply(gradient, columns, dy_tile, transpose="a")
-                put_tile(tile, cotangents, sums)
+                tiles.multiply(gradient, columns, cotangent, transpose="a")
+                following = start(turn + 1, numbers)
+                put_tile(turn, pulled_back, sums)
+                incoming.release(turn - 1)
+                return following
 
-            corners.walk(turns, lambda turn: (share * turns + turn, chunk, tap), add, _AHEAD)
+            lanes.loop(turns, add, start(0, corners.numbers(step(0))))
             return gradient[...]
 
-        for slot, values in enumerate(tiles.split(tiles.with_accumulator(plan.span, accumulate))):
-            row = share * matrix.shape[0] + first_row + tiles.row(slot & 1)
-            at = row * (plan.span // tiles.WIDTH) + tiles.vector(slot >> 1)
-            lanes.put(dmatrix, at, values, where=(at >= 0) & (tap < taps))
+        gradient = tiles.with_accumulator(plan.span, accumulate)
+        _put_gradient(
+            dmatrix, share * plan.parts * plan.steps + plane, gradient, own_step < plan.steps
+        )
 
-    matrix = plan.matrix(kernel)
-    dy = patches.reorder(dy.reshape(images * queries, plan.parts, -1))
-    spare = shares * turns * tiles.SIZE - len(dy), 0, plan.span - plan.features
-    dy = jnp.pad(dy, [(0, size) for size in spare]).swapaxes(0, 1).reshape(-1, plan.span)
+    matrix = tiles.interleave(plan.matrix(kernel), 0)
+    spare = (0, height - pixels), (0, 0), (0, plan.span - plan.features)
+    dy = jnp.pad(dy.reshape(pixels, plan.parts, -1), spare).reshape(height, -1)
+    planes = plan.parts * plan.steps, pixels
     dots, dmatrix, dcolumns = lanes.run_blocks(
         fused_backward,
         (x, points, matrix, dy),
         (
-            jax.ShapeDtypeStruct((pieces, points.count, len(sampler.corners)), jnp.float32),
+            jax.ShapeDtypeStruct((*planes, len(sampler.corners)), jnp.float32),
             jax.ShapeDtypeStruct((shares, *matrix.shape), jnp.float32),
-            jax.ShapeDtypeStruct((images, queries, taps, vectors * tiles.WIDTH), x.dtype)
-            if with_columns
-            else None,
+            jax.ShapeDtypeStruct((*planes, tiles.SIZE), x.dtype) if with_columns else None,
         ),
         blocks=shares * plan.parts * crews,
         warpgroups=warpgroups,
         scratch=[
             tiles.shared((warpgroups, tiles.SIZE, plan.span), x.dtype),
+            # Two tiles, since a warp may write the next while others still multiply the last.
             tiles.shared((warpgroups, 2, tiles.SIZE, tiles.SIZE), x.dtype),
             plgpu.Barrier(num_barriers=warpgroups),
             *Stream.scratch(plan.span, x.dtype, warpgroups),
         ],
     )
-    unarrange = jax.linear_transpose(plan.matrix, kernel.astype(jnp.float32))
-    (dkernel,) = unarrange(tiles.interleave(dmatrix.sum(0), 1))
+    (dkernel,) = jax.linear_transpose(plan.matrix, kernel.astype(jnp.float32))(dmatrix.sum(0))
     return _point_gradients(sampler, points, dots), dkernel, dcolumns
+
+
+def _times_transposed(a: Ref, b: Ref) -> Array:
+    """`a @ b.T`. This also waits for the products before it."""
+
+    def multiply(product: Ref) -> Array:
+        tiles.multiply(product, a, b, transpose="b")
+        return product[...]
+
+    return tiles.with_accumulator(tiles.SIZE, multiply)
+
+
+def _put_gradient(ref: Ref, tile: Array, gradient: Array, exists: Array) -> None:
+    """Writes the `tile`-th 64 rows of `ref`, back in the order of the channels."""
+    for slot, values in enumerate(tiles.split(gradient)):
+        row, numbers = (
+            tile * tiles.SIZE + tiles.interleaved(tiles.row(slot & 1)),
+            lanes.unpack(values),
+        )
+        for i in range(0, tiles.WIDTH, 2):
+            column = tiles.interleaved(tiles.vector(slot >> 1) * tiles.WIDTH + i)
+            at = (row * gradient.shape[1] + column) >> 1
+            lanes.put(ref, at, lanes.pack(numbers[i : i + 2]), where=(at >= 0) & exists)
 
 
 def _share_out(count: int, blocks: int) -> tuple[int, int]:
@@ -167,29 +205,31 @@ def _share_out(count: int, blocks: int) -> tuple[int, int]:
     return shares, cdiv(count, shares)
 
 
-def _quad_dots(cotangents, corners):
-    def row(a, b):
-        return lanes.pack(lanes.unpack(a) + lanes.unpack(b))
-
-    return [lanes.quad_dots(row(*cotangents[r::2]), list(map(row, *corners[r::2]))) for r in (0, 1)]
-
-
-def _dots(cotangents: Sequence[Array], corners: Sequence[Sequence[Array]]) -> list[Array]:
-    """For each of a lane's two rows in turn, its share of each corner's dot product."""
+def _dots(cotangents: Sequence[Array], slots: Sequence[Slot]) -> list[Array]:
+    """This lane's share of a row's dot product with each corner."""
     products = [
-        [lanes.unpack(lanes.widen(cotangent) * lanes.widen(corner)) for corner in values]
-        for cotangent, values in zip(cotangents, corners, strict=True)
+        [lanes.unpack(cotangent * lanes.widen(values)) for values in slot.values]
+        for cotangent, slot in zip(cotangents, slots, strict=True)
     ]
-    return [total(a + b) for r in (0, 1) for a, b in zip(*products[r::2], strict=True)]
+    return [total(first + second) for first, second in zip(*products, strict=True)]
 
 
 def _point_gradients(sampler: WindowSampler, points: Points, dots: Array) -> Points:
-    """From the `(pieces, samples, corners)` dot products, a piece for each chunk of channels."""
-    pieces, count, corners = dots.shape
+    """From the dot products of each chunk of channels, which are laid out as `Planes` are."""
+    images, queries, groups, taps = points.shape
+    chunks, corners = len(dots) // (groups * taps), len(sampler.corners)
 
     def sum_dots(lane: Array, points: Points, dots: Ref, out: Points) -> None:
-        sample = Sample.read(sampler, points, *unravel(lane, points.shape))
-        terms = [take_numbers(dots, sample.valid, i * count + lane, corners) for i in range(pieces)]
-        sample.put_gradients(out, list(map(total, zip(*terms, strict=True))))
+        image, query, group, tap = unravel(lane, points.shape)
+        sample = Sample.read(sampler, points, image, query, group, tap)
 
-    return lanes.run(sum_dots, (points, dots), points.gradient_types(), lanes=count, warpgroups=LIGHT)
+        def add(chunk: Index, sums: list[Array]) -> list[Array]:
+            row = ravel((group, chunk, tap, image, query), (groups, chunks, taps, images, queries))
+            return list(map(operator.add, sums, take_numbers(dots, sample.valid, row, corners)))
+
+        sums = repeat(chunks, add, [lanes.zeros()] * corners, unroll=4)
+        pairs = zip(sample.stencil.pixels(), sums, strict=True)
+        sample.put_gradients(out, [jnp.where(inside, dot, 0) for (_, inside), dot in pairs])
+
+    out = points.gradient_types()
+    return lanes.run(sum_dots, (points, dots), out, lanes=points.count, warpgroups=LIGHT)

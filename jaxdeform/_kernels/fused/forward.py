@@ -7,24 +7,22 @@ cores while it reads the next. A block's warpgroups share each step's tile of th
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._indexing import cdiv, split_index
+from jaxdeform._indexing import Index, cdiv, split_index
 from jaxdeform._kernels import lanes, tiles
-from jaxdeform._kernels.fused.corners import Corners
+from jaxdeform._kernels.fused.corners import Corners, Step, blend_tile
 from jaxdeform._kernels.fused.plan import Plan
 from jaxdeform._kernels.fused.stream import Stream
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.patches import Patches
-from jaxdeform._kernels.samples import Points, blend
+from jaxdeform._kernels.samples import Points
 from jaxdeform._positions import WindowSampler
 
 # With fewer blocks, half of the GPU would idle while each of them walks the whole window.
 _FEWEST_BLOCKS = 64
-_AHEAD = 1
-_EARLY = True
-_HEIGHT = 4
 
 
 def is_faster(plan: Plan, points: Points) -> bool:
@@ -42,39 +40,46 @@ def convolve(plan: Plan, sampler: WindowSampler, x: Array, points: Points, kerne
     """`(images, queries, features)`."""
     images, queries, _, _ = points.shape
     warpgroups, vectors = _warpgroups(plan), plan.features // tiles.WIDTH
-    patches = Patches.over(images, sampler.window.output, height=_HEIGHT * warpgroups)
+    patches = Patches.over(images, sampler.window.output, height=2 * warpgroups)
+
+    def pixel_of(tile: Array, row: Array) -> Array:
+        return patches.pixel(tile * tiles.SIZE + row)
 
     def fused_forward(
         block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *ring: Ref
     ) -> None:
         patch, part = split_index(block, plan.parts)
         tile = patch * warpgroups + warpgroup
-        corners = Corners(sampler, x, points, patches, plan.one_group_a_step)
-        weights = Stream(matrix, part * plan.steps, plan.steps, warpgroup, *ring)
+        corners = Corners(sampler, x, points, pixel_of, plan.one_group_a_step)
+        weights = Stream(lambda i: plan.weights(matrix, part, i), plan.steps, warpgroup, *ring)
         weights.start()
 
-        def accumulate(sums: Ref) -> Array:
-            def add(step: Array, read) -> None:
-                slots = read()
-                if _EARLY:
-                    plgpu.wgmma_wait(0)
-                columns = corners.stagger([blend(*slot).astype(x.dtype) for slot in slots])
-                if not _EARLY:
-                    plgpu.wgmma_wait(0)
-                tiles.multiply(sums, tiles.join(columns), weights.wait(step))
-                weights.release(step - 1)
+        def step(i: Index) -> Step:
+            return Step(tile, *plan.locate(part, jnp.int32(i)))
 
-            corners.walk(plan.steps, lambda step: (tile, *plan.locate(part, step)), add, _AHEAD)
+        def accumulate(sums: Ref) -> Array:
+            def add(i: Array, numbers: Any) -> Any:
+                stencils, following = (
+                    corners.stencils(step(i), numbers),
+                    corners.numbers(step(i + 1)),
+                )
+                rows = [corners.read(stencils, step(i).chunk, r) for r in (0, 1)]
+                plgpu.wgmma_wait(0)  # which frees the registers of the last step's columns
+                tiles.multiply(sums, blend_tile(rows), weights.wait(i))
+                weights.release(i - 1)
+                return following
+
+            lanes.loop(plan.steps, add, corners.numbers(step(0)))
             return sums[...]
 
         for slot, values in enumerate(tiles.split(tiles.with_accumulator(plan.span, accumulate))):
-            pixel, vector = corners.pixel(tile, slot & 1), tiles.vector(slot >> 1)
+            pixel, vector = pixel_of(tile, tiles.row(slot & 1)), tiles.vector(slot >> 1)
             where = (pixel < images * queries) & (vector < vectors)
             lanes.put(out, (pixel * plan.parts + part) * vectors + vector, values, where=where)
 
     return lanes.run_blocks(
         fused_forward,
-        (x, points, tiles.interleave(plan.matrix(kernel), 1)),
+        (x, points, tiles.interleave(tiles.interleave(plan.matrix(kernel), 0), 1)),
         jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
         blocks=cdiv(patches.size, warpgroups * tiles.SIZE) * plan.parts,
         warpgroups=warpgroups,

@@ -5,9 +5,11 @@ import math
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from jaxdeform._indexing import cdiv, split_index
 from jaxdeform._kernels import lanes, tiles
+from jaxdeform._kernels.lanes import Ref
 
 _MOST_FEATURES = 256  # the widest accumulator that `wgmma` has
 
@@ -74,12 +76,16 @@ class Plan:
         chunk, tap = split_index(step, self.taps)
         return part * self.chunks + chunk, jnp.where(step < self.steps, tap, self.taps)
 
+    def weights(self, matrix: Ref, part: Array, step: Array) -> Ref:
+        """A step's tile of `matrix`."""
+        return matrix.at[pl.ds((part * self.steps + step) * tiles.SIZE, tiles.SIZE)]
+
     def matrix(self, kernel: Array) -> Array:
-        """`(parts * steps * 64, span)`, with each step's rows interleaved."""
+        """`(parts * steps * 64, span)`."""
         kernel = kernel.reshape(self.taps, 1, kernel.shape[-2], self.parts, self.merged, -1)
         diagonal = jnp.eye(self.merged, dtype=bool).reshape(1, self.merged, 1, 1, self.merged, 1)
         kernel = jnp.where(diagonal, kernel, 0).reshape(self.taps, self.channels, self.parts, -1)
         spare = 0, self.chunks * tiles.SIZE - self.channels, 0, self.span - self.features
         kernel = jnp.pad(kernel, [(0, size) for size in spare])
         kernel = kernel.reshape(self.taps, self.chunks, tiles.SIZE, self.parts, self.span)
-        return tiles.interleave(kernel.transpose(3, 1, 0, 2, 4).reshape(-1, self.span), 0)
+        return kernel.transpose(3, 1, 0, 2, 4).reshape(-1, self.span)

@@ -1,6 +1,7 @@
 """A ring of shared memory, through which tiles come for all of a block's warpgroups to read."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,15 +14,13 @@ from jaxdeform._kernels import tiles
 from jaxdeform._kernels.lanes import Ref
 
 _STAGES = 3
-_LAG = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """`count` tiles of `source`, from the `first`. The first warpgroup asks for them."""
+    """Tiles `source(0)` to `source(count - 1)`. The first warpgroup asks for them."""
 
-    source: Ref
-    first: Array
+    source: Callable[[Array], Ref]
     count: int
     warpgroup: Array
     ring: Ref
@@ -50,21 +49,17 @@ class Stream:
     def release(self, i: Array) -> None:
         """Says that this warpgroup's products with tile `i` are done. `i` may be -1."""
 
-        @pl.when(self._is_refilled(i))
-        def _() -> None:
+        @pl.when((i >= 0) & (i + _STAGES < self.count))
+        def refill() -> None:
             plgpu.barrier_arrive(self.used.at[_slot(i)])
 
-        @pl.when((self.warpgroup == 0) & self._is_refilled(i - _LAG))
-        def _() -> None:
-            plgpu.barrier_wait(self.used.at[_slot(i - _LAG)])
-            self._fetch(i - _LAG + _STAGES)
-
-    def _is_refilled(self, i: Array) -> Array:
-        return (i >= 0) & (i + _STAGES < self.count)
+            @pl.when(self.warpgroup == 0)
+            def _() -> None:
+                plgpu.barrier_wait(self.used.at[_slot(i)])
+                self._fetch(i + _STAGES)
 
     def _fetch(self, i: Array) -> None:
-        rows = self.source.at[pl.ds((self.first + i) * tiles.SIZE, tiles.SIZE)]
-        plgpu.copy_gmem_to_smem(rows, self.ring.at[_slot(i)], self.arrived.at[_slot(i)])
+        plgpu.copy_gmem_to_smem(self.source(i), self.ring.at[_slot(i)], self.arrived.at[_slot(i)])
 
 
 def _slot(i: Array) -> Array:
