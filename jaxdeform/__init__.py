@@ -29,7 +29,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    """Imports the layers, and so Flax, only when they are first used."""
-    if name == "linen":
-        return _importlib.import_module("jaxdeform.linen")
+    """Imports a subpackage, and with it Flax, only when it is first used."""
+    if name in ("convert", "linen", "nnx", "points", "training"):
+        return _importlib.import_module(f"jaxdeform.{name}")
     raise AttributeError(f"module 'jaxdeform' has no attribute {name!r}")

@@ -13,6 +13,7 @@ from jaxdeform._indexing import Shape, cdiv, split_index
 
 Steps = int | Sequence[int] | None
 Padding = str | int | Sequence[int | tuple[int, int]]
+Pairs = tuple[tuple[int, int], ...]
 
 # Both are far above real use, and keep every pixel's index, and a far offset, within an int32.
 MOST_TAPS = 2**20
@@ -27,7 +28,7 @@ class Window:
     size: Shape
     strides: Shape
     dilation: Shape
-    padding: tuple[tuple[int, int], ...]
+    padding: Pairs
 
     @classmethod
     def of(
@@ -143,20 +144,12 @@ def per_axis(name: str, value: Steps, rank: int) -> Shape:
     return tuple(int(v) for v in values)
 
 
-def _extent(size: Shape, dilation: Shape) -> Shape:
-    return tuple((taps - 1) * step + 1 for taps, step in zip(size, dilation, strict=True))
-
-
-def _pairs(
-    padding: Padding, image: Shape, extent: Shape, strides: Shape
-) -> tuple[tuple[int, int], ...]:
-    rank = len(image)
+def padding_rule(padding: Padding, rank: int) -> str | Pairs:
+    """A rule's name in capitals, or a (low, high) pair for each axis."""
+    names = ("SAME", "VALID", "CAUSAL") if rank == 1 else ("SAME", "VALID")
+    if isinstance(padding, str) and padding.upper() in names:
+        return padding.upper()
     pads: Any = padding if isinstance(padding, Sequence) else [padding] * rank
-    if isinstance(padding, str):
-        if padding.upper() in ("SAME", "VALID"):
-            pads = lax.padtype_to_pads(image, extent, strides, padding.upper())
-        elif padding.upper() == "CAUSAL" and rank == 1:
-            pads = [(extent[0] - 1, 0)]
     pairs = [pad if isinstance(pad, Sequence) else (pad, pad) for pad in pads]
     if len(pairs) != rank or not all(len(p) == 2 and all(map(is_int, p)) for p in pairs):
         raise ValueError(
@@ -164,6 +157,19 @@ def _pairs(
             f"(low, high) pair for each of {rank} spatial axes, but got {padding!r}."
         )
     return tuple((int(low), int(high)) for low, high in pairs)
+
+
+def _extent(size: Shape, dilation: Shape) -> Shape:
+    return tuple((taps - 1) * step + 1 for taps, step in zip(size, dilation, strict=True))
+
+
+def _pairs(padding: Padding, image: Shape, extent: Shape, strides: Shape) -> Pairs:
+    pads: Any = padding_rule(padding, len(image))
+    if pads == "CAUSAL":
+        pads = [(extent[0] - 1, 0)]
+    elif isinstance(pads, str):
+        pads = lax.padtype_to_pads(image, extent, strides, pads)
+    return tuple((int(low), int(high)) for low, high in pads)
 
 
 def is_int(value: object) -> bool:

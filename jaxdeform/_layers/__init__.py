@@ -1,0 +1,1 @@
+"""The layers' fields, parameters and arithmetic, which `linen` and `nnx` both inherit."""

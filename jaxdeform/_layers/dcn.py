@@ -1,0 +1,153 @@
+"""InternImage's deformable blocks."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.typing import Dtype, Initializer, PrecisionLike
+from jax import Array
+
+from jaxdeform import _checks, deform_aggregate
+from jaxdeform._layers.base import (
+    Layer,
+    Parts,
+    Sublayer,
+    check_unprojected,
+    softmax_groups,
+    xavier_uniform,
+    zeros,
+)
+from jaxdeform._op import Implementation, widen
+from jaxdeform._positions import WindowSampler
+from jaxdeform._sampler import Border
+from jaxdeform._window import Padding, Steps, Window, window_size
+from jaxdeform.points._locate import in_windows
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Block(Layer):
+    kernel_size: Sequence[int] = (3, 3)
+    strides: Steps = 1
+    padding: Padding = "SAME"
+    kernel_dilation: Steps = 1
+    group: int = 4
+    offset_scale: float = 1.0
+    dw_kernel_size: Sequence[int] | None = None
+    center_feature_scale: bool = False
+    remove_center: bool = False
+    border: Border = "zeros"
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer = xavier_uniform
+    bias_init: Initializer = zeros
+    implementation: Implementation = None
+    reproducible: bool = True
+
+    def _samples(self, features: int) -> tuple[int, int]:
+        """How many samples make an output, and how many coordinates each has."""
+        size = window_size("kernel_size", self.kernel_size)
+        _checks.divides("group", self.group, features, "features")
+        return self.group * (math.prod(size) - self.remove_center), len(size)
+
+    def _depthwise(self, channels: int, size: Sequence[int]) -> Sublayer:
+        if len(window_size("dw_kernel_size", size)) != len(self.kernel_size):
+            raise ValueError(f"dw_kernel_size must be as long as kernel_size, but it is {size}.")
+        options = self._options("dtype", "param_dtype", "implementation")
+        return Sublayer("depthwise", channels, channels, {"kernel_size": size, **options})
+
+    def _centre_shares(self, channels: int) -> Sublayer | None:
+        return self._predictor(channels, self.group) if self.center_feature_scale else None
+
+    def _window(self, x: Array) -> Window:
+        size = window_size("kernel_size", self.kernel_size)
+        image = _checks.image(x, len(size))[1]
+        return Window.of(image, size, self.strides, self.padding, self.kernel_dilation)
+
+    def _aggregate(self, window: Window, value: Array, offset: Array, weights: Array) -> Array:
+        sampler = WindowSampler.over(window, self.border, self.offset_scale, self.remove_center)
+        self._sow_points(lambda: in_windows(sampler, offset, weights))
+        options = self._options(
+            *("kernel_size", "strides", "padding", "kernel_dilation", "offset_scale"),
+            *("remove_center", "border", "implementation", "reproducible"),
+        )
+        return deform_aggregate(value, offset, weights, **options)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DCNv3(_Block):
+    def _parts(self, channels: int, features: int) -> Parts:
+        samples, rank = self._samples(features)
+        norm = {"epsilon": 1e-6, **self._options("dtype", "param_dtype")}
+        return {
+            "input_proj": self._projection(channels, features),
+            "dw_conv": self._depthwise(channels, self.dw_kernel_size or self.kernel_size),
+            "dw_norm": Sublayer("norm", channels, channels, norm),
+            "offset": self._predictor(channels, samples * rank),
+            "mask": self._predictor(channels, samples),
+            "center_feature_scale_proj": self._centre_shares(channels),
+            "output_proj": self._projection(features, features),
+        }
+
+    def _forward(self, parts: Any, x: Array) -> Array:
+        window, value = self._window(x), parts.input_proj(x)
+        side = jax.nn.gelu(parts.dw_norm(_centres(window, parts.dw_conv(x))), approximate=False)
+        weights = softmax_groups(parts.mask(side), self.group)
+        y = self._aggregate(window, value, parts.offset(side), weights)
+        if self.center_feature_scale:
+            y = _blend(y, _centres(window, value), parts.center_feature_scale_proj(side))
+        return parts.output_proj(y)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DCNv4(_Block):
+    output_bias: bool = True
+    without_pointwise: bool = False
+
+    def _parts(self, channels: int, features: int) -> Parts:
+        samples, rank = self._samples(features)
+        parts: Parts = {
+            "offset_mask": self._predictor(channels, samples * (rank + 1)),
+            "center_feature_scale_proj": self._centre_shares(features),
+        }
+        if self.dw_kernel_size is not None:
+            parts["offset_mask_dw"] = self._depthwise(channels, self.dw_kernel_size)
+        if self.without_pointwise:
+            check_unprojected("x", channels, features)
+        else:
+            parts["value_proj"] = self._projection(channels, features)
+            parts["output_proj"] = self._projection(features, features, use_bias=self.output_bias)
+        return parts
+
+    def _forward(self, parts: Any, x: Array) -> Array:
+        window = self._window(x)
+        value = x.astype(self.dtype or x.dtype) if self.without_pointwise else parts.value_proj(x)
+        if self.dw_kernel_size is not None:
+            x = parts.offset_mask_dw(x)
+        predicted = parts.offset_mask(_centres(window, x))
+        samples, rank = self._samples(value.shape[-1])
+        y = self._aggregate(window, value, *jnp.split(predicted, [samples * rank], axis=-1))
+        if self.center_feature_scale:
+            y = _blend(y, _centres(window, value), parts.center_feature_scale_proj(y))
+        return y if self.without_pointwise else parts.output_proj(y)
+
+
+def _centres(window: Window, x: Array) -> Array:
+    """The pixel at the centre of each window, or zero where that is in the padding."""
+    for axis, (size, out) in enumerate(zip(window.image, window.output, strict=True)):
+        pixels = window.position(axis, np.arange(out), 0) + window.centre[axis]
+        if not np.array_equal(pixels, np.arange(size)):
+            # Not a pad and a strided slice: XLA aborts when it fuses those into a GPU product.
+            pixels = np.where(pixels < 0, size, pixels)
+            x = jnp.take(x, pixels, axis - window.rank - 1, mode="fill", fill_value=0)
+    return x
+
+
+def _blend(a: Array, b: Array, logits: Array) -> Array:
+    """Moves each group of channels from `a` towards `b`, by the sigmoid of its logit."""
+    share = jnp.repeat(jax.nn.sigmoid(widen(logits)), a.shape[-1] // logits.shape[-1], axis=-1)
+    return (a * (1 - share) + b * share).astype(a.dtype)

@@ -1,0 +1,139 @@
+"""Deformable DETR's attention layer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.typing import Dtype, Initializer, PrecisionLike
+from jax import Array, lax
+
+from jaxdeform import _checks, deform_attention
+from jaxdeform._indexing import Shape
+from jaxdeform._layers.base import (
+    Layer,
+    Parts,
+    check_unprojected,
+    softmax_groups,
+    xavier_uniform,
+    zeros,
+)
+from jaxdeform._op import Implementation, widen
+from jaxdeform._ops.deform_attention import Method
+from jaxdeform._positions import LevelSampler
+from jaxdeform._sampler import Border
+from jaxdeform.points import SamplingPoints
+from jaxdeform.points._locate import on_levels
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DeformAttention(Layer):
+    num_heads: int = 8
+    num_levels: int = 4
+    num_points: int | Sequence[int] = 4
+    offset_scale: float = 0.5
+    method: Method = "bilinear"
+    border: Border = "zeros"
+    use_value_proj: bool = True
+    use_output_proj: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer = xavier_uniform
+    bias_init: Initializer = zeros
+    implementation: Implementation = None
+    reproducible: bool = True
+
+    def _points(self) -> Shape:
+        return _checks.level_points("num_points", self.num_points, self.num_levels)
+
+    def _parts(self, channels: int, features: int, value_channels: int) -> Parts:
+        _checks.divides("num_heads", self.num_heads, features, "features")
+        if not self.use_value_proj:
+            check_unprojected("value", value_channels, features)
+        samples = self.num_heads * sum(self._points())
+        rays = jax.nn.initializers.constant(_head_directions(self.num_heads, self._points()))
+        value_proj = self._projection(value_channels, features)
+        return {
+            "value_proj": value_proj if self.use_value_proj else None,
+            "sampling_offsets": self._predictor(channels, 2 * samples, rays),
+            "attention_weights": self._predictor(channels, samples),
+            "output_proj": self._projection(features, features) if self.use_output_proj else None,
+        }
+
+    def _forward(
+        self,
+        parts: Any,
+        query: Array,
+        reference: Array,
+        value: Array,
+        level_shapes: Sequence[Sequence[int]],
+        mask: Array | None,
+    ) -> Array:
+        levels, points = _checks.level_shapes(level_shapes), self._points()
+        if len(levels) != self.num_levels:
+            raise ValueError(f"num_levels is {self.num_levels}, but level_shapes is {levels}.")
+        if self.use_value_proj:
+            value = parts.value_proj(value)
+        value = _value_heads(value.astype(self.dtype or value.dtype), mask, self.num_heads)
+        offsets = parts.sampling_offsets(query)
+        locations = _locations(reference, offsets, levels, points, self.offset_scale)
+        weights = softmax_groups(parts.attention_weights(query), self.num_heads)
+        weights = weights.reshape(locations.shape[:-1])
+
+        def locate() -> SamplingPoints:
+            sampler = LevelSampler(levels, self.border, self.method == "bilinear", points)
+            anchors = _locations(reference, jnp.zeros_like(offsets), levels, points, 0)
+            return on_levels(sampler, locations, anchors, weights)
+
+        options = self._options("method", "border", "implementation", "reproducible")
+        y = deform_attention(value, levels, locations, weights, points=points, **options)
+        self._sow_points(locate)
+        return parts.output_proj(y) if self.use_output_proj else y
+
+
+def _value_heads(value: Array, mask: Array | None, heads: int) -> Array:
+    """`(..., pixels, heads, depth)`, with zeros where `mask` is false."""
+    if mask is not None:
+        if mask.shape != value.shape[:-1]:
+            raise ValueError(f"mask must have shape {value.shape[:-1]}, but it has {mask.shape}.")
+        value = jnp.where(mask[..., None], value, 0)
+    return value.reshape(*value.shape[:-1], heads, value.shape[-1] // heads)
+
+
+def _head_directions(heads: int, points: Sequence[int]) -> np.ndarray:
+    """Deformable DETR's first offsets: a ray for each head, with a point on each square ring."""
+    angles = 2 * np.pi * np.arange(heads) / heads
+    rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    rays /= np.abs(rays).max(axis=-1, keepdims=True)
+    rings = np.concatenate([np.arange(count) + 1 for count in points])
+    return np.einsum("ha,p->hpa", rays, rings).ravel()
+
+
+def _locations(
+    reference: Array, offsets: Array, levels: Sequence[Shape], points: Sequence[int], scale: float
+) -> Array:
+    """`(..., Q, heads, all points, 2)` in float32 at least, from `(..., Q, channels)` offsets."""
+    queries, tail = offsets.shape[:-1], reference.shape[offsets.ndim - 1 :]
+    tails = [(count, numbers) for count in (len(levels), 1) for numbers in (2, 4)]
+    if reference.shape[:-2] != queries or tail not in tails:
+        raise ValueError(
+            f"reference must have the query's axes {queries}, then {len(levels)} levels or 1, then "
+            f"2 or 4 numbers, but its shape is {reference.shape}."
+        )
+    offsets = widen(offsets).reshape(
+        *queries, offsets.shape[-1] // (2 * sum(points)), sum(points), 2
+    )
+    reference = jnp.broadcast_to(widen(reference), (*queries, len(levels), tail[1]))
+    reference = jnp.repeat(reference, np.array(points), axis=-2)[..., None, :, :]
+
+    def per_point(values: Any) -> Array:
+        values = np.repeat(values, points, axis=0)
+        return lax.broadcast_to_rank(jnp.asarray(values, offsets.dtype), offsets.ndim)
+
+    if tail[1] == 2:
+        return reference + offsets / per_point([level[::-1] for level in levels])
+    spans = reference[..., 2:] * per_point([[scale / count] for count in points])
+    return reference[..., :2] + offsets * spans

@@ -1,0 +1,101 @@
+"""The deformable convolution layer."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
+from flax.typing import Dtype, Initializer, PrecisionLike
+from jax import Array
+
+from jaxdeform import _checks, deform_conv
+from jaxdeform._layers.base import Layer, Param, Parts, Sublayer, lecun_normal, read, zeros
+from jaxdeform._op import Implementation, widen
+from jaxdeform._positions import WindowSampler
+from jaxdeform._sampler import Border
+from jaxdeform._window import Padding, Steps, Window, padding_rule, per_axis, window_size
+from jaxdeform.points._locate import in_windows
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DeformConv(Layer):
+    kernel_size: Sequence[int]
+    strides: Steps = 1
+    padding: Padding = "SAME"
+    kernel_dilation: Steps = 1
+    feature_group_count: int = 1
+    offset_groups: int = 1
+    modulated: bool = True
+    mask_scale: float = 2.0
+    max_offset: float | None = None
+    border: Border = "zeros"
+    use_bias: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer = lecun_normal
+    bias_init: Initializer = zeros
+    implementation: Implementation = None
+    reproducible: bool = True
+
+    def _parts(self, channels: int, features: int, guide_channels: int) -> Parts:
+        size = window_size("kernel_size", self.kernel_size)
+        rank, groups = len(size), self.feature_group_count
+        _checks.divides("feature_group_count", groups, channels, "x's channels")
+        _checks.divides("feature_group_count", groups, features, "features")
+        _checks.divides("offset_groups", self.offset_groups, channels, "x's channels")
+        predictions = self.offset_groups * math.prod(size) * (rank + self.modulated)
+        predictor = {
+            "kernel_size": size,
+            "strides": per_axis("strides", self.strides, rank),
+            "padding": padding_rule(self.padding, rank),
+            "kernel_dilation": per_axis("kernel_dilation", self.kernel_dilation, rank),
+            "kernel_init": zeros,
+            **self._options("dtype", "param_dtype", "precision"),
+        }
+        return {
+            "kernel": Param(self.kernel_init, (*size, channels // groups, features)),
+            "bias": Param(self.bias_init, (features,)) if self.use_bias else None,
+            "offset": Sublayer("conv", guide_channels, predictions, predictor),
+        }
+
+    def _forward(
+        self, parts: Any, x: Array, guide: Array | None, base_offset: Array | None
+    ) -> Array:
+        size = window_size("kernel_size", self.kernel_size)
+        image = _checks.image(x, len(size))[1]
+        window = Window.of(image, size, self.strides, self.padding, self.kernel_dilation)
+        if guide is not None and guide.shape[:-1] != x.shape[:-1]:
+            raise ValueError(
+                f"guide may differ from x only in channels. Got x {x.shape}, guide {guide.shape}."
+            )
+
+        predicted = widen(parts.offset(x if guide is None else guide))
+        offset, logits = jnp.split(predicted, [self.offset_groups * window.taps * window.rank], -1)
+        if self.max_offset is not None:
+            offset = self.max_offset * jnp.tanh(offset)
+        if base_offset is not None:
+            offset = _add_base(offset, jnp.asarray(base_offset))
+        mask = self.mask_scale * jax.nn.sigmoid(logits) if self.modulated else None
+        self._sow_points(lambda: in_windows(WindowSampler.over(window, self.border), offset, mask))
+
+        x, kernel, bias = promote_dtype(x, read(parts.kernel), read(parts.bias), dtype=self.dtype)
+        options = self._options(
+            "strides", "padding", "kernel_dilation", "border", "precision", "implementation"
+        )
+        return deform_conv(
+            x, offset, kernel, bias, mask=mask, reproducible=self.reproducible, **options
+        )
+
+
+def _add_base(offset: Array, base: Array) -> Array:
+    sizes = zip(base.shape[::-1], offset.shape[::-1], strict=False)
+    if base.ndim > offset.ndim or any(a not in (1, b) for a, b in sizes):
+        raise ValueError(
+            f"base_offset must broadcast to the offsets' shape {offset.shape}, "
+            f"but its shape is {base.shape}."
+        )
+    return offset + jnp.broadcast_to(base, offset.shape)

@@ -1,0 +1,46 @@
+"""The depthwise convolution layer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
+from flax.typing import Dtype, Initializer, PrecisionLike
+from jax import Array
+
+from jaxdeform import _checks, depthwise_conv
+from jaxdeform._layers.base import Layer, Param, Parts, lecun_normal, read, zeros
+from jaxdeform._op import Implementation
+from jaxdeform._window import Padding, Steps, window_size
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DepthwiseConv(Layer):
+    kernel_size: Sequence[int]
+    strides: Steps = 1
+    padding: Padding = "SAME"
+    kernel_dilation: Steps = 1
+    channel_multiplier: int = 1
+    use_bias: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer = lecun_normal
+    bias_init: Initializer = zeros
+    implementation: Implementation = None
+
+    def _parts(self, channels: int) -> Parts:
+        size = window_size("kernel_size", self.kernel_size)
+        _checks.positive("channel_multiplier", self.channel_multiplier)
+        features = channels * self.channel_multiplier
+        return {
+            "kernel": Param(self.kernel_init, (*size, 1, features)),
+            "bias": Param(self.bias_init, (features,)) if self.use_bias else None,
+        }
+
+    def _forward(self, parts: Any, x: Array) -> Array:
+        return depthwise_conv(
+            *promote_dtype(x, read(parts.kernel), read(parts.bias), dtype=self.dtype),
+            **self._options("strides", "padding", "kernel_dilation", "implementation"),
+        )

@@ -1,0 +1,51 @@
+"""The normalisation layer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
+from flax.typing import Dtype, Initializer
+from jax import Array, lax
+
+from jaxdeform import normalize
+from jaxdeform._layers.base import Layer, Param, Parts, read
+from jaxdeform._op import Implementation, widen
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Normalize(Layer):
+    ord: int = 2
+    axis: int | Sequence[int] = -1
+    epsilon: float | None = None
+    return_norm: bool = False
+    fix_gradient: bool = False
+    bp_norm: bool = True
+    use_scale: bool = False
+    channel_shared: bool = False
+    scale_init: Initializer = jax.nn.initializers.ones
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    implementation: Implementation = None
+
+    def _parts(self, channels: int) -> Parts:
+        shape = (1 if self.channel_shared else channels,)
+        return {"scale": Param(self.scale_init, shape) if self.use_scale else None}
+
+    def _forward(self, parts: Any, x: Array) -> Any:
+        x, scale = promote_dtype(x, read(parts.scale), dtype=self.dtype)
+        options = self._options(
+            "ord", "axis", "epsilon", "return_norm", "fix_gradient", "bp_norm", "implementation"
+        )
+        result = normalize(x, **options)
+        if self.return_norm:
+            return _rescale(result[0], scale), result[1]
+        return _rescale(result, scale)
+
+
+def _rescale(y: Array, scale: Array | None) -> Array:
+    if scale is None:
+        return y
+    return (widen(y) * lax.broadcast_to_rank(widen(scale), y.ndim)).astype(y.dtype)

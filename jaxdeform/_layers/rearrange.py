@@ -1,0 +1,41 @@
+"""Layers that only move values around, and so have no parts."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxdeform import block_expand, block_sequence, upsample_nearest
+from jaxdeform._layers.base import Layer
+from jaxdeform._op import Implementation
+from jaxdeform._ops.block_expand import Order
+from jaxdeform._window import Padding, Steps
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class UpsampleNearest(Layer):
+    factor: int | Sequence[int] | None = None
+    size: Sequence[int] | None = None
+    implementation: Implementation = None
+
+    def _forward(self, x: Array) -> Array:
+        return upsample_nearest(x, self.factor, size=self.size, implementation=self.implementation)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class BlockExpand(Layer):
+    block: Sequence[int]
+    strides: Steps = 1
+    padding: Padding = 0
+    kernel_dilation: Steps = 1
+    ceil_mode: bool = True
+    order: Order = "channel"
+    sequence: bool = False
+    implementation: Implementation = None
+
+    def _forward(self, x: Array) -> Any:
+        options = self._options(
+            "strides", "padding", "kernel_dilation", "ceil_mode", "order", "implementation"
+        )
+        return (block_sequence if self.sequence else block_expand)(x, self.block, **options)

@@ -1,0 +1,258 @@
+"""The layers as linen modules, which make their parts in a call."""
+
+import dataclasses
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+from jax import Array
+
+from jaxdeform._layers import (
+    dcn,
+    deform_attention,
+    deform_conv,
+    depthwise_conv,
+    normalize,
+    rearrange,
+)
+from jaxdeform._layers.base import Param, Parts, Sublayer
+from jaxdeform.points import SamplingPoints
+from jaxdeform.points._collect import NAME
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Features:
+    """As a last base class, this is a layer's first field."""
+
+    features: int
+
+
+class _Module(nn.Module):
+    @nn.nowrap
+    def _make(self, parts: Parts) -> Any:
+        return types.SimpleNamespace(**{name: self._part(name, parts[name]) for name in parts})
+
+    @nn.nowrap
+    def _part(self, name: str, part: Param | Sublayer | None) -> Any:
+        match part:
+            case Param(init, shape):
+                return self.param(name, init, shape, self.param_dtype)
+            case Sublayer("dense", _, outputs, options):
+                return nn.Dense(outputs, **options, name=name)
+            case Sublayer("conv", _, outputs, options):
+                return nn.Conv(outputs, **options, name=name)
+            case Sublayer("depthwise", _, _, options):
+                return DepthwiseConv(**options, name=name)
+            case Sublayer("norm", _, _, options):
+                return nn.LayerNorm(**options, name=name)
+        return None
+
+    @nn.nowrap
+    def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
+        if self.is_mutable_collection("intermediates"):
+            self.sow("intermediates", NAME, locate())
+
+
+class DeformConv(_Module, deform_conv.DeformConv, _Features):
+    """A deformable convolution, with the convolution that predicts its offsets and mask.
+
+    The predictor, named `offset`, starts at zero, so a fresh layer equals `flax.linen.Conv` with
+    the same `kernel` and `bias`. Fields that are not listed here mean what they do in `Conv`.
+
+    Attributes:
+      offset_groups: how many groups of input channels move independently.
+      modulated: whether to predict a mask too (DCNv2), or offsets alone (DCNv1).
+      mask_scale: the mask is `mask_scale * sigmoid(predicted)`.
+      max_offset: if set, the offsets are `max_offset * tanh(predicted)`.
+      border: it, `implementation` and `reproducible` are as in `jaxdeform.deform_conv`.
+
+    Example:
+      >>> layer = jd.linen.DeformConv(features=16, kernel_size=(3, 3), strides=2)
+      >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((2, 8, 8, 4)))
+      >>> y.shape, variables["params"]["offset"]["kernel"].shape
+      ((2, 4, 4, 16), (3, 3, 4, 27))
+    """
+
+    @nn.compact
+    def __call__(
+        self, x: Array, guide: Array | None = None, base_offset: Array | None = None
+    ) -> Array:
+        """Applies the layer.
+
+        Args:
+          x: `(..., *image, C)`.
+          guide: `(..., *image, any channels)`, to predict from in place of `x`.
+          base_offset: added to the predicted offsets, to whose shape it broadcasts.
+
+        Returns:
+          `(..., *out, features)`.
+        """
+        parts = self._parts(x.shape[-1], self.features, (x if guide is None else guide).shape[-1])
+        return self._forward(self._make(parts), x, guide, base_offset)
+
+
+class DCNv3(_Module, dcn.DCNv3, _Features):
+    """InternImage's block, from `(..., *image, C)` to `(..., *out, features)`.
+
+    It is `input_proj`, `deform_aggregate`, then `output_proj`. A side branch on the input
+    (`dw_conv`, `dw_norm`, GELU) feeds the linears `offset` and `mask`, which start at zero; a
+    softmax over the taps turns the latter into weights.
+
+    Attributes:
+      group: how many groups of channels move independently.
+      dw_kernel_size: the side branch's window; by default `kernel_size`.
+      center_feature_scale: blends each window's centre back in, by a learned share for each group.
+      kernel_init: of the two projections. The other fields are `deform_aggregate`'s, or Flax's.
+
+    Example:
+      >>> layer = jd.linen.DCNv3(features=16, group=2)
+      >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((1, 5, 5, 16)))
+      >>> y.shape, sorted(variables["params"])
+      ((1, 5, 5, 16), ['dw_conv', 'dw_norm', 'input_proj', 'mask', 'offset', 'output_proj'])
+    """
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return self._forward(self._make(self._parts(x.shape[-1], self.features)), x)
+
+
+class DCNv4(_Module, dcn.DCNv4, _Features):
+    """FlashInternImage's block, from `(..., *image, C)` to `(..., *out, features)`.
+
+    It is `value_proj`, `deform_aggregate`, then `output_proj`. One linear, `offset_mask`, predicts
+    all offsets and then all weights, with no softmax. It starts at zero, and so does the output.
+
+    Attributes:
+      dw_kernel_size: if set, a depthwise convolution `offset_mask_dw` comes before `offset_mask`.
+      output_bias: whether `output_proj` has a bias.
+      without_pointwise: leaves out both projections. The other fields are those of `DCNv3`.
+
+    Example:
+      >>> layer = jd.linen.DCNv4(features=16, group=2, strides=2)
+      >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((1, 6, 6, 16)))
+      >>> y.shape, sorted(variables["params"])
+      ((1, 3, 3, 16), ['offset_mask', 'output_proj', 'value_proj'])
+    """
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return self._forward(self._make(self._parts(x.shape[-1], self.features)), x)
+
+
+class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
+    """Multi-scale deformable attention, as in Deformable DETR, RT-DETR and D-FINE.
+
+    The linears `sampling_offsets` and `attention_weights` read the query, and a softmax runs over
+    all of a head's points. At the start each head looks in a direction of its own.
+
+    Attributes:
+      features: the width of the projected value, and of the output.
+      num_heads: which must divide `features`.
+      num_levels: the number of feature maps.
+      num_points: for each head and level; an int, or one for each level.
+      offset_scale: with box references, the share of a box's size that the offsets span.
+      use_value_proj: whether to apply `value_proj` first. D-FINE does not.
+      use_output_proj: whether to apply `output_proj` last. D-FINE does not.
+      kernel_init: of the two projections. The other fields are `deform_attention`'s, or Flax's.
+
+    Example:
+      >>> layer = jd.linen.DeformAttention(features=16, num_heads=2, num_levels=2)
+      >>> query, reference = jnp.ones((1, 5, 16)), jnp.full((1, 5, 1, 2), 0.5)
+      >>> value, shapes = jnp.ones((1, 20, 16)), ((4, 4), (2, 2))
+      >>> layer.init_with_output(jax.random.key(0), query, reference, value, shapes)[0].shape
+      (1, 5, 16)
+    """
+
+    @nn.compact
+    def __call__(
+        self,
+        query: Array,
+        reference: Array,
+        value: Array,
+        level_shapes: Sequence[Sequence[int]],
+        mask: Array | None = None,
+    ) -> Array:
+        """Applies the layer.
+
+        Args:
+          query: `(..., Q, any channels)`.
+          reference: `(..., Q, num_levels or 1, 2 or 4)`, from 0 to 1: points as (x, y), or boxes
+            as (centre x, centre y, width, height).
+          value: `(..., sum of H * W, channels)`, the levels one after another.
+          level_shapes: each level's (H, W), as static ints.
+          mask: `(..., sum of H * W)`, true where a value is kept.
+
+        Returns:
+          `(..., Q, features)`.
+        """
+        parts = self._make(self._parts(query.shape[-1], self.features, value.shape[-1]))
+        return self._forward(parts, query, reference, value, level_shapes, mask)
+
+
+class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv):
+    """A convolution with `channel_multiplier` filters for each channel.
+
+    Its parameters interchange with those of a `flax.linen.Conv` that has a group for each channel,
+    and its other fields mean what they do there. Products are exact float32, which meets any
+    `precision`.
+
+    Example:
+      >>> layer = jd.linen.DepthwiseConv(kernel_size=(7, 7), channel_multiplier=2)
+      >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((2, 8, 8, 4)))
+      >>> y.shape, variables["params"]["kernel"].shape
+      ((2, 8, 8, 8), (7, 7, 1, 8))
+    """
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        """Maps `(..., *image, C)` to `(..., *out, C * channel_multiplier)`."""
+        return self._forward(self._make(self._parts(x.shape[-1])), x)
+
+
+class Normalize(_Module, normalize.Normalize):
+    """`jaxdeform.normalize`, with a learned scale if asked, as in SSD and NormFace.
+
+    Attributes:
+      use_scale: whether to multiply the result by a parameter `scale`, of shape `(C,)`.
+      channel_shared: makes that one number for all channels, of shape `(1,)`.
+      scale_init: its initialiser. SSD starts at 20.
+      dtype: of the result; by default that of `x`, promoted with the scale's.
+      param_dtype: of the scale. The other fields are the function's options.
+
+    Example:
+      >>> layer = jd.linen.Normalize(use_scale=True, scale_init=jax.nn.initializers.constant(20))
+      >>> layer.init_with_output(jax.random.key(0), jnp.ones((1, 4)))[0].tolist()
+      [[10.0, 10.0, 10.0, 10.0]]
+    """
+
+    @nn.compact
+    def __call__(self, x: Array) -> Any:
+        """Returns `y` like `x`, or `(y, norm)` with `return_norm`. The norm is not scaled."""
+        return self._forward(self._make(self._parts(x.shape[-1])), x)
+
+
+class UpsampleNearest(_Module, rearrange.UpsampleNearest):
+    """`jaxdeform.upsample_nearest`, from `(..., *image, C)` to `(..., *size, C)`.
+
+    Example:
+      >>> jd.linen.UpsampleNearest(2).apply({}, jnp.ones((1, 3, 4, 5))).shape
+      (1, 6, 8, 5)
+    """
+
+    def __call__(self, x: Array) -> Array:
+        return self._forward(x)
+
+
+class BlockExpand(_Module, rearrange.BlockExpand):
+    """`jaxdeform.block_expand`, from `(..., *image, C)` to `(..., *out, C * K)`.
+
+    With `sequence`, it returns what `jaxdeform.block_sequence` does.
+
+    Example:
+      >>> jd.linen.BlockExpand((2, 2), strides=2).apply({}, jnp.ones((1, 4, 6, 3))).shape
+      (1, 2, 3, 12)
+    """
+
+    def __call__(self, x: Array) -> Any:
+        return self._forward(x)

@@ -1,0 +1,23 @@
+"""The ops as Flax NNX layers."""
+
+from jaxdeform.nnx._modules import (
+    BlockExpand,
+    DCNv3,
+    DCNv4,
+    DeformAttention,
+    DeformConv,
+    DepthwiseConv,
+    Normalize,
+    UpsampleNearest,
+)
+
+__all__ = [
+    "BlockExpand",
+    "DCNv3",
+    "DCNv4",
+    "DeformAttention",
+    "DeformConv",
+    "DepthwiseConv",
+    "Normalize",
+    "UpsampleNearest",
+]

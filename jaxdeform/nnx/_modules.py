@@ -1,0 +1,264 @@
+"""The layers as NNX modules, which make their parts in the constructor."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from jaxdeform import _checks
+from jaxdeform._layers import (
+    dcn,
+    deform_attention,
+    deform_conv,
+    depthwise_conv,
+    normalize,
+    rearrange,
+)
+from jaxdeform._layers.base import Param, Parts, Sublayer
+from jaxdeform.points import SamplingPoints
+from jaxdeform.points._collect import NAME
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _In:
+    """As a last base class, this is a layer's first field."""
+
+    in_features: int
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _InOut(_In):
+    out_features: int
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _OptionalIn:
+    in_features: int | None = None
+
+
+class _Module(nnx.Module):
+    def _make(self, parts: Parts, rngs: nnx.Rngs) -> None:
+        for name, part in parts.items():
+            setattr(self, name, nnx.data(self._part(part, rngs)))
+
+    def _part(self: Any, part: Param | Sublayer | None, rngs: nnx.Rngs) -> Any:
+        match part:
+            case Param(init, shape):
+                return nnx.Param(init(rngs.params(), shape, self.param_dtype))
+            case Sublayer("dense", inputs, outputs, options):
+                return nnx.Linear(inputs, outputs, **options, rngs=rngs)
+            case Sublayer("conv", inputs, outputs, options):
+                return nnx.Conv(inputs, outputs, **options, rngs=rngs)
+            case Sublayer("depthwise", inputs, _, options):
+                return DepthwiseConv(inputs, **options, rngs=rngs)
+            case Sublayer("norm", inputs, _, options):
+                return nnx.LayerNorm(inputs, **options, rngs=rngs)
+        return None
+
+    def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
+        # `nnx.capture` sets this. Outside it, `sow` would grow the module on every call.
+        if hasattr(self, "__captures__"):
+            self.sow(nnx.Intermediate, NAME, locate())
+
+    def _expect(self, name: str, array: Array, field: str = "in_features") -> None:
+        channels = getattr(self, field)
+        if array.shape[-1:] != (channels,):
+            raise ValueError(
+                f"{name} must have {channels} channels, as {field} says, but its shape is "
+                f"{array.shape}.{_checks.channels_first(array.shape[1:2] == (channels,))}"
+            )
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DeformConv(_Module, deform_conv.DeformConv, _InOut):
+    """A deformable convolution, with the convolution that predicts its offsets and mask.
+
+    Attributes:
+      in_features: the channels of `x`.
+      out_features: the channels of the output.
+      guide_features: the channels of `guide`; by default `in_features`. The other fields are those
+        of `jaxdeform.linen.DeformConv`.
+
+    Example:
+      >>> layer = jd.nnx.DeformConv(4, 16, (3, 3), strides=2, rngs=nnx.Rngs(0))
+      >>> layer(jnp.ones((2, 8, 8, 4))).shape, layer.offset.kernel.shape
+      ((2, 4, 4, 16), (3, 3, 4, 27))
+    """
+
+    _: dataclasses.KW_ONLY
+    guide_features: int | None = None
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self.guide_features = self.guide_features or self.in_features
+        self._make(self._parts(self.in_features, self.out_features, self.guide_features), rngs)
+
+    def __call__(
+        self, x: Array, guide: Array | None = None, base_offset: Array | None = None
+    ) -> Array:
+        """Maps `(..., *image, in_features)` to `(..., *out, out_features)`, as the linen layer."""
+        self._expect("x", x)
+        self._expect("guide", x if guide is None else guide, "guide_features")
+        return self._forward(self, x, guide, base_offset)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DCNv3(_Module, dcn.DCNv3, _InOut):
+    """InternImage's block, from `(..., *image, in_features)` to `(..., *out, out_features)`.
+
+    The other fields are those of `jaxdeform.linen.DCNv3`.
+
+    Example:
+      >>> jd.nnx.DCNv3(16, 16, group=2, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 5, 16))).shape
+      (1, 5, 5, 16)
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self._make(self._parts(self.in_features, self.out_features), rngs)
+
+    def __call__(self, x: Array) -> Array:
+        self._expect("x", x)
+        return self._forward(self, x)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DCNv4(_Module, dcn.DCNv4, _InOut):
+    """FlashInternImage's block, from `(..., *image, in_features)` to `(..., *out, out_features)`.
+
+    The other fields are those of `jaxdeform.linen.DCNv4`.
+
+    Example:
+      >>> jd.nnx.DCNv4(16, 16, strides=2, rngs=nnx.Rngs(0))(jnp.ones((1, 6, 6, 16))).shape
+      (1, 3, 3, 16)
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self._make(self._parts(self.in_features, self.out_features), rngs)
+
+    def __call__(self, x: Array) -> Array:
+        self._expect("x", x)
+        return self._forward(self, x)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DeformAttention(_Module, deform_attention.DeformAttention, _InOut):
+    """Multi-scale deformable attention, as in Deformable DETR, RT-DETR and D-FINE.
+
+    Attributes:
+      in_features: the channels of `query`.
+      out_features: the width of the projected value, and of the output.
+      value_features: the channels of `value`; by default `in_features`. The other fields are those
+        of `jaxdeform.linen.DeformAttention`.
+
+    Example:
+      >>> layer = jd.nnx.DeformAttention(16, 16, num_heads=2, num_levels=2, rngs=nnx.Rngs(0))
+      >>> query, reference = jnp.ones((1, 5, 16)), jnp.full((1, 5, 1, 2), 0.5)
+      >>> layer(query, reference, jnp.ones((1, 20, 16)), ((4, 4), (2, 2))).shape
+      (1, 5, 16)
+    """
+
+    _: dataclasses.KW_ONLY
+    value_features: int | None = None
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self.value_features = self.value_features or self.in_features
+        self._make(self._parts(self.in_features, self.out_features, self.value_features), rngs)
+
+    def __call__(
+        self,
+        query: Array,
+        reference: Array,
+        value: Array,
+        level_shapes: Sequence[Sequence[int]],
+        mask: Array | None = None,
+    ) -> Array:
+        """Maps `(..., Q, in_features)` to `(..., Q, out_features)`, as the linen layer."""
+        self._expect("query", query)
+        self._expect("value", value, "value_features")
+        return self._forward(self, query, reference, value, level_shapes, mask)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv, _In):
+    """From `(..., *image, in_features)` to `(..., *out, in_features * channel_multiplier)`.
+
+    The other fields are those of `jaxdeform.linen.DepthwiseConv`.
+
+    Example:
+      >>> layer = jd.nnx.DepthwiseConv(4, (7, 7), channel_multiplier=2, rngs=nnx.Rngs(0))
+      >>> layer(jnp.ones((2, 8, 8, 4))).shape, layer.kernel.shape
+      ((2, 8, 8, 8), (7, 7, 1, 8))
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self._make(self._parts(self.in_features), rngs)
+
+    def __call__(self, x: Array) -> Array:
+        self._expect("x", x)
+        return self._forward(self, x)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Normalize(_Module, normalize.Normalize, _OptionalIn):
+    """`jaxdeform.normalize` on `(..., in_features)`, with a learned scale if asked.
+
+    Only a scale needs `rngs`, and `in_features` unless it is `channel_shared`. The other fields are
+    those of `jaxdeform.linen.Normalize`.
+
+    Example:
+      >>> jd.nnx.Normalize(4, use_scale=True, rngs=nnx.Rngs(0))(jnp.ones((1, 4))).tolist()
+      [[0.5, 0.5, 0.5, 0.5]]
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
+
+    def __post_init__(self, rngs: Any) -> None:
+        if self.use_scale and rngs is None:
+            raise TypeError("use_scale makes a parameter, so it needs rngs.")
+        if self.use_scale and not self.channel_shared:
+            _checks.positive("in_features", self.in_features)
+        self._make(self._parts(self.in_features or 1), rngs)
+
+    def __call__(self, x: Array) -> Any:
+        if self.in_features is not None:
+            self._expect("x", x)
+        return self._forward(self, x)
+
+
+class UpsampleNearest(_Module, rearrange.UpsampleNearest):
+    """`jaxdeform.upsample_nearest`, from `(..., *image, C)` to `(..., *size, C)`.
+
+    Example:
+      >>> jd.nnx.UpsampleNearest(2)(jnp.ones((1, 3, 4, 5))).shape
+      (1, 6, 8, 5)
+    """
+
+    def __call__(self, x: Array) -> Array:
+        return self._forward(x)
+
+
+class BlockExpand(_Module, rearrange.BlockExpand):
+    """`jaxdeform.block_expand`, from `(..., *image, C)` to `(..., *out, C * K)`.
+
+    With `sequence`, it returns what `jaxdeform.block_sequence` does.
+
+    Example:
+      >>> jd.nnx.BlockExpand((2, 2), strides=2)(jnp.ones((1, 4, 6, 3))).shape
+      (1, 2, 3, 12)
+    """
+
+    def __call__(self, x: Array) -> Any:
+        return self._forward(x)
