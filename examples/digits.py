@@ -13,14 +13,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
-import numpy as np
 import optax
 from jax import Array
 from jax.scipy.ndimage import map_coordinates
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from jaxdeform.linen import DeformConv
+import jaxdeform as jd
 
 SIZE = 24
 BATCH = 64
@@ -54,17 +53,10 @@ def distort(key: Array, digit: Array) -> Array:
 
 
 def train(name: str, net: Net, digits: Array, labels: Array, steps: int) -> Any:
-    def is_predictor(params: Any) -> Any:
-        return jax.tree.map_with_path(
-            lambda path, _: "offset" in jax.tree_util.keystr(path), params
-        )
-
-    # Offsets that move as fast as the weights scatter before anything is learned. The scaling has
-    # to come after Adam, which would undo it.
-    optimizer = optax.chain(
-        optax.adam(optax.cosine_decay_schedule(1e-2, steps)),
-        optax.masked(optax.scale(0.1), is_predictor),
-    )
+    optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
+    if net.conv is jd.linen.DeformConv:
+        # Offsets that move as fast as the weights scatter before anything is learned.
+        optimizer = optax.chain(optimizer, jd.training.scale_offset_updates(0.1))
 
     def loss(params: Any, key: Array) -> Array:
         choice, distortion = jax.random.split(key)
@@ -92,19 +84,10 @@ def train(name: str, net: Net, digits: Array, labels: Array, steps: int) -> Any:
 
 def plot(net: Net, params: Any, images: Array, path: pathlib.Path) -> None:
     """Draws where three outputs of the first deformable layer sample each image."""
-    _, state = net.apply(params, images, capture_intermediates=True)
-    (predicted,) = state["intermediates"]["conv1"]["offset"]["__call__"]
-    offsets = np.reshape(predicted[..., :18], (*predicted.shape[:3], 9, 2))
-    taps = np.indices((3, 3)).reshape(2, 9).T - 1
+    points = jd.points.collect(net.apply(params, images, mutable="intermediates")[1])["conv1"]
     figure, axes = plt.subplots(2, len(images) // 2, figsize=(10, 5.6), layout="constrained")
-    for ax, image, offset in zip(axes.flat, images, offsets, strict=True):
-        ax.imshow(image[..., 0], cmap="gray_r", vmax=1.6)
-        for place, colour in {(1, 1): "tab:red", (3, 4): "tab:blue", (5, 1): "tab:green"}.items():
-            regular = STRIDES[0] * (STRIDES[1] * np.array(place) + taps)
-            moved = regular + STRIDES[0] * offset[place]
-            ax.plot(*np.stack([regular, moved]).transpose(2, 0, 1)[::-1], color=colour, lw=0.6)
-            ax.scatter(*moved.T[::-1], color=colour, s=14)
-        ax.set(xticks=[], yticks=[], xlim=(-3, SIZE + 2), ylim=(SIZE + 2, -3))
+    for example, ax in enumerate(axes.flat):
+        jd.points.plot(points, images[example], [(1, 1), (3, 4), (5, 1)], example=example, ax=ax)
     figure.suptitle("Learned sampling points of three outputs; lines start on the regular 3x3 grid")
     figure.savefig(path, dpi=110)
 
@@ -122,7 +105,7 @@ def main() -> None:
     test_digits, test_labels = jnp.tile(test_digits, (5, 1, 1)), jnp.tile(test_labels, 5)
     images = distort(jax.random.split(jax.random.key(-1), len(test_digits)), test_digits)
 
-    nets = {"plain": Net(nn.Conv), "deformable": Net(DeformConv)}
+    nets = {"plain": Net(nn.Conv), "deformable": Net(jd.linen.DeformConv)}
     params = {name: train(name, net, digits, labels, arguments.steps) for name, net in nets.items()}
     for name, net in nets.items():
         accuracy = (jax.jit(net.apply)(params[name], images).argmax(-1) == test_labels).mean()

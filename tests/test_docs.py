@@ -6,9 +6,12 @@ import re
 import subprocess
 import sys
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
+from flax import nnx
 
 import jaxdeform as jd
 from jaxdeform import __main__ as self_check
@@ -20,7 +23,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
 ]
-PUBLIC = [getattr(module, name) for module in (jd, jd.linen) for name in module.__all__]
+MODULES = jd, jd.linen, jd.nnx, jd.convert, jd.training, jd.points
+PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -28,9 +32,11 @@ def test_page(page):
     exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())), {})
 
 
-@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+@pytest.mark.parametrize("public", PUBLIC.values(), ids=PUBLIC)
 def test_docstring(public):
-    names = {"jax": jax, "jnp": jnp, "jd": jd}
+    if public is jd.points.plot:
+        pytest.importorskip("matplotlib")
+    names = {"jax": jax, "jnp": jnp, "jd": jd, "nn": nn, "nnx": nnx, "optax": optax}
     test = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
     result = doctest.DocTestRunner().run(test)
     assert result.attempted and not result.failed

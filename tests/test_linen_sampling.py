@@ -1,7 +1,5 @@
 """The DCNv3, DCNv4 and attention layers, against the steps that define them."""
 
-import types
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from jax.scipy.special import erf
 
 import jaxdeform as jd
 from jaxdeform.linen import DCNv3, DCNv4, DeformAttention
-from tests.harness import assert_close, bf16, normal, wide
+from tests.harness import assert_close, bf16, normal
 from tests.test_linen import KEY, randomised, shapes
 
 LEVELS = ((4, 6), (2, 3))
@@ -121,48 +119,6 @@ def test_heads_start_along_their_own_rays():
     assert_close(params["sampling_offsets"]["bias"], want, 1e-6)
     assert not params["sampling_offsets"]["kernel"].any()
     assert not any(leaf.any() for leaf in params["attention_weights"].values())
-
-
-def check_against_module(layer, module, reference, mask=None):
-    torch = pytest.importorskip("torch")
-    query, value = normal(0, (2, 5, 8)), normal(1, (2, 30, 8))
-    variables = layer.init(KEY, query, reference, value, LEVELS)
-    variables = jax.tree.map(lambda a: normal(a.size, a.shape, scale=0.5), variables)
-    for name, params in wide(variables["params"]).items():
-        getattr(module, name).weight.data = torch.tensor(params["kernel"].T)
-        getattr(module, name).bias.data = torch.tensor(params["bias"])
-    want, _ = module(
-        torch.tensor(wide(query)),
-        None if mask is None else torch.tensor(mask),
-        encoder_hidden_states=torch.tensor(wide(value)),
-        reference_points=torch.tensor(wide(reference)),
-        spatial_shapes=torch.tensor(LEVELS),
-        spatial_shapes_list=LEVELS,
-    )
-    got = layer.apply(variables, query, reference, value, LEVELS, mask)
-    assert_close(got, want.detach().numpy(), 1e-5)
-
-
-@pytest.mark.parametrize("numbers", [2, 4], ids=["points", "boxes"])
-def test_attention_matches_deformable_detr(numbers):
-    models = pytest.importorskip("transformers.models.deformable_detr.modeling_deformable_detr")
-    config = types.SimpleNamespace(d_model=8, num_feature_levels=2, disable_custom_kernels=True)
-    module = models.DeformableDetrMultiscaleDeformableAttention(config, 2, 3)
-    reference = abs(normal(3, (2, 5, 2, numbers), scale=0.5))
-    check_against_module(DeformAttention(8, 2, 2, 3), module, reference, normal(2, (2, 30)) > -1)
-
-
-def test_attention_matches_d_fine():
-    models = pytest.importorskip("transformers.models.d_fine.modeling_d_fine")
-    config = types.SimpleNamespace(d_model=8, num_feature_levels=2, decoder_attention_heads=2)
-    config.decoder_offset_scale, config.decoder_method, config.decoder_n_points = (
-        0.7,
-        "default",
-        [4, 2],
-    )
-    layer = DeformAttention(8, 2, 2, (4, 2), 0.7, use_value_proj=False, use_output_proj=False)
-    reference = abs(normal(3, (2, 5, 1, 4), scale=0.5))
-    check_against_module(layer, models.DFineMultiscaleDeformableAttention(config), reference)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,124 @@
+"""PyTorch modules with the originals' keys and conventions, whose own code needs CUDA to build.
+
+They sample with torchvision and `grid_sample`, and share nothing with the package.
+"""
+
+import itertools
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torchvision.ops import deform_conv2d
+
+
+class Packed(nn.Conv2d):
+    """mmcv's, BasicSR's and CenterNet's layers, which differ in their predictor's name."""
+
+    def __init__(self, *args, predictor, offset_groups=1, modulated=True, guide=None, **options):
+        super().__init__(*args, **options)
+        self.samples, self.predictor = offset_groups * math.prod(self.kernel_size), predictor
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        outputs = self.samples * (2 + modulated)
+        self.add_module(predictor, nn.Conv2d(guide or self.in_channels, outputs, *window))
+
+    def forward(self, x, guide=None):
+        predicted = getattr(self, self.predictor)(x if guide is None else guide)
+        offset, logits = predicted[:, : 2 * self.samples], predicted[:, 2 * self.samples :]
+        options = self.stride, self.padding, self.dilation
+        mask = logits.sigmoid() if logits.numel() else None
+        return deform_conv2d(x, offset, self.weight, self.bias, *options, mask)
+
+
+class BiRefNet(nn.Module):
+    def __init__(self, inputs, outputs, size):
+        super().__init__()
+        self.offset_conv = nn.Conv2d(inputs, 2 * size**2, size, padding=size // 2)
+        self.modulator_conv = nn.Conv2d(inputs, size**2, size, padding=size // 2)
+        self.regular_conv = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False)
+
+    def forward(self, x):
+        conv, mask = self.regular_conv, 2 * self.modulator_conv(x).sigmoid()
+        return deform_conv2d(x, self.offset_conv(x), conv.weight, padding=conv.padding, mask=mask)
+
+
+class Block(nn.Module):
+    """What DCNv3 and DCNv4 share. They take channels last."""
+
+    def __init__(self, channels, group, size, scale, remove_center, blends):
+        super().__init__()
+        across, down = (range(-(n // 2), n // 2 + 1) for n in reversed(size))
+        self.taps = [
+            tap for tap in itertools.product(across, down) if any(tap) or not remove_center
+        ]
+        self.group, self.scale, self.blends = group, scale, blends
+        if blends:
+            self.center_feature_scale_proj_weight = nn.Parameter(torch.zeros(group, channels))
+            self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(group))
+
+    def aggregate(self, value, offset, weights):
+        """`offset` is `(N, H, W, group, taps, 2)`, as (dx, dy)."""
+        height, width = value.shape[1:3]
+        pixels = torch.stack(torch.meshgrid(*map(torch.arange, (width, height)), indexing="xy"), -1)
+        places = pixels[:, :, None, None] + self.scale * (torch.tensor(self.taps) + offset)
+        grid = (2 * places + 1) / torch.tensor([width, height]) - 1
+        groups = []
+        for g, part in enumerate(value.permute(0, 3, 1, 2).chunk(self.group, 1)):
+            samples = functional.grid_sample(
+                part, grid[:, :, :, g].flatten(1, 2), align_corners=False
+            )
+            samples = samples.unflatten(2, (height, width))
+            groups.append(torch.einsum("nchwk,nhwk->nhwc", samples, weights[:, :, :, g]))
+        return torch.cat(groups, -1)
+
+    def blend(self, y, value, guide):
+        if not self.blends:
+            return y
+        logits = (
+            guide @ self.center_feature_scale_proj_weight.T + self.center_feature_scale_proj_bias
+        )
+        return y.lerp(value, logits.sigmoid().repeat_interleave(y.shape[-1] // self.group, -1))
+
+
+class ChannelsLast(nn.Module):
+    def forward(self, x):
+        return x.permute(0, 2, 3, 1)
+
+
+class DCNv3(Block):
+    def __init__(self, channels, group, size, dw, scale=1.0, remove_center=False, blends=False):
+        super().__init__(channels, group, size, scale, remove_center, blends)
+        self.dw_conv = nn.Sequential(
+            nn.Conv2d(channels, channels, dw, padding=dw // 2, groups=channels),
+            nn.Sequential(ChannelsLast(), nn.LayerNorm(channels, 1e-6)),
+            nn.GELU(),
+        )
+        self.offset = nn.Linear(channels, group * len(self.taps) * 2)
+        self.mask = nn.Linear(channels, group * len(self.taps))
+        self.input_proj, self.output_proj = (nn.Linear(channels, channels) for _ in range(2))
+
+    def forward(self, x):
+        value, side = self.input_proj(x), self.dw_conv(x.permute(0, 3, 1, 2))
+        offset = self.offset(side).unflatten(-1, (self.group, -1, 2))
+        weights = self.mask(side).unflatten(-1, (self.group, -1)).softmax(-1)
+        return self.output_proj(self.blend(self.aggregate(value, offset, weights), value, side))
+
+
+class DCNv4(Block):
+    def __init__(self, channels, group, dw=None, remove_center=False, blends=False, projects=True):
+        super().__init__(channels, group, (3, 3), 1.0, remove_center, blends)
+        self.offset_mask = nn.Linear(channels, 8 * math.ceil(group * len(self.taps) * 3 / 8))
+        self.offset_mask_dw = self.value_proj = self.output_proj = nn.Identity()
+        if dw:
+            self.offset_mask_dw = nn.Conv2d(channels, channels, dw, 1, dw // 2, groups=channels)
+        if projects:
+            self.value_proj = nn.Linear(channels, channels)
+            self.output_proj = nn.Linear(channels, channels, bias=not blends)
+
+    def forward(self, x):
+        taps, value = len(self.taps), self.value_proj(x)
+        packed = self.offset_mask(self.offset_mask_dw(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+        packed = packed[..., : self.group * 3 * taps].unflatten(-1, (self.group, 3 * taps))
+        offset, weights = packed.split([2 * taps, taps], -1)
+        y = self.aggregate(value, offset.unflatten(-1, (taps, 2)), weights)
+        return self.output_proj(self.blend(y, value, y))
