@@ -7,13 +7,20 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: test test-all demo benchmark lint
+.PHONY: test test-all test-notebooks notebooks demo benchmark lint
 
 test: $(VENV)/installed
 	$(PYTEST) $(if $(CUDA),,-m 'not thorough')
 
 test-all: $(VENV)/installed
 	$(PYTEST)
+
+test-notebooks: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet nbclient ipykernel
+	$(PYTEST) tests/test_notebooks.py
+
+notebooks:
+	$(PYTHON) notebooks/refresh.py
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/digits.py
