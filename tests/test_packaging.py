@@ -1,0 +1,78 @@
+"""What is installed works outside the checkout, and importing it stays light."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.test_docs import ROOT
+
+TRAIN = """
+import pathlib, sys, jax, optax, jaxdeform as jd
+from flax import nnx
+
+package = pathlib.Path(jd.__file__).parent
+assert package.parent == pathlib.Path(sys.argv[1]) and (package / "py.typed").exists()
+assert jd.convert and jd.linen and jd.points
+
+x = jax.random.normal(jax.random.key(0), (2, 8, 8, 4))
+layer = jd.nnx.DeformConv(4, 4, (3, 3), rngs=nnx.Rngs(0))
+slowed = optax.chain(optax.adam(0.03), jd.training.scale_offset_updates(0.1))
+optimizer = nnx.Optimizer(layer, slowed, wrt=nnx.Param)
+
+@nnx.jit
+def step(layer, optimizer):
+    loss, gradients = nnx.value_and_grad(lambda layer: ((layer(x) - x) ** 2).mean())(layer)
+    optimizer.update(layer, gradients)
+    return loss
+
+losses = [step(layer, optimizer) for _ in range(40)]
+assert losses[-1] < losses[0] / 10 and layer.offset.kernel[...].any()
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def pip(*arguments):
+    """Builds with this environment's setuptools, and so needs no network."""
+    pytest.importorskip("pip")
+    pytest.importorskip("setuptools", "77")
+    run(sys.executable, "-m", "pip", *arguments, "--no-index", "--no-deps", "--no-build-isolation")
+
+
+def wheel(source):
+    pip("wheel", source, "--wheel-dir", source / "dist")
+    return next(source.glob("dist/*.whl"))
+
+
+def git_url(source):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    for command in ("init", "add .", "-c user.name=test -c user.email=test commit -m test"):
+        run("git", *command.split(), cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("publish", [wheel, git_url])
+def test_an_install_trains_a_layer(publish, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "shared")
+    shutil.copytree(ROOT, source, ignore=litter)
+    pip("install", publish(source), "--target", site)
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["jaxdeform"]
+    run(sys.executable, "-c", TRAIN, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+
+
+def test_imports_load_only_what_they_need():
+    code = "import sys, jaxdeform; print(*sys.modules); jaxdeform.training; print(*sys.modules)"
+    lines = run(sys.executable, "-c", code, cwd=ROOT).splitlines()
+    bare, everything = (set(line.split()) for line in lines)
+    assert "jax" in bare and not bare & {"flax", "optax", "torch", "matplotlib"}
+    assert "jaxdeform.convert" in everything and not everything & {"torch", "matplotlib"}
