@@ -84,7 +84,8 @@ def train(name: str, net: Net, digits: Array, labels: Array, steps: int) -> Any:
 
 def plot(net: Net, params: Any, images: Array, path: pathlib.Path) -> None:
     """Draws where three outputs of the first deformable layer sample each image."""
-    points = jd.points.collect(net.apply(params, images, mutable="intermediates")[1])["conv1"]
+    _, state = jax.jit(lambda: net.apply(params, images, mutable="intermediates"))()
+    points = jd.points.collect(state)["conv1"]
     figure, axes = plt.subplots(2, len(images) // 2, figsize=(10, 5.6), layout="constrained")
     for example, ax in enumerate(axes.flat):
         jd.points.plot(points, images[example], [(1, 1), (3, 4), (5, 1)], example=example, ax=ax)

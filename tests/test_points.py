@@ -136,11 +136,12 @@ def test_points_are_drawn_in_the_pictures_pixels(ax):
     ("options", "message"),
     [
         ({"picture": np.zeros((1, 8, 8, 3))}, "picture must be one image"),
+        ({"points": {}}, "points must be one entry of collect's result"),
         ({"at": [1]}, r"at must list places in the output \(1,\)"),
         ({"at": [(0, 0)]}, "at must list places"),
         ({"example": 1}, "example must index"),
     ],
 )
 def test_plot_errors(ax, options, message):
-    with pytest.raises(ValueError, match=message):
-        jd.points.plot(two_points(), **{"picture": np.zeros((8, 8)), **options}, ax=ax)
+    with pytest.raises((ValueError, TypeError), match=message):
+        jd.points.plot(**{"points": two_points(), "picture": np.zeros((8, 8)), **options}, ax=ax)

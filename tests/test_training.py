@@ -82,6 +82,14 @@ def test_scaling_no_predictor_is_an_error():
         scale_offset_updates(0.1).init({"norm": {"offset": jnp.ones(2)}})
 
 
+def test_a_schedule_goes_through_inject_hyperparams():
+    schedule, ones = optax.linear_schedule(0.5, 1, 10), {"offset": {"bias": jnp.ones(1)}}
+    with pytest.raises(TypeError, match="factor must be a number"):
+        scale_offset_updates(schedule)
+    slowed = optax.inject_hyperparams(scale_offset_updates)(schedule)
+    assert slowed.update(ones, slowed.init(ones))[0]["offset"]["bias"] == 0.5
+
+
 def test_a_layer_follows_the_flow():
     conv = nn.Conv(3, (3, 2), padding="VALID")
     trained = randomised(conv, X)

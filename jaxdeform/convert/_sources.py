@@ -81,9 +81,8 @@ def _deform_conv(
         key, fits, fields, offset_groups=_divisors(channels), modulated=(True, False)
     )
     found |= {"features": features, "kernel_size": tuple(size), "feature_group_count": groups}
-    layer = linen.DeformConv(
-        **_padded(found | {"use_bias": checkpoint.has(f"{conv}bias")} | fields)
-    )
+    found["use_bias"] = checkpoint.has(f"{conv}bias")
+    layer = linen.DeformConv(**_padded(found | fields))
     parts: Any = layer._parts(channels, layer.features, guide_channels)
     own = {name: parts[name].shape for name in ("kernel", "bias") if parts[name]}
     return layer, checkpoint.module(conv, own), parts["offset"].shapes
@@ -97,7 +96,7 @@ def _dcnv3(checkpoint: Checkpoint, fields: Fields) -> Imported:
     params = _sublayers(checkpoint, layer._parts(channels, layer.features))
     taps = _row_major(layer)
     samples = np.arange(layer.group)[:, None] * len(taps) + taps
-    params["offset"] = _take_outputs(params["offset"], 2 * samples[..., None] + [1, 0])
+    params["offset"] = _take_outputs(params["offset"], _dy_dx(2 * samples))
     params["mask"] = _take_outputs(params["mask"], samples)
     return layer, params
 
@@ -119,10 +118,8 @@ def _dcnv4(checkpoint: Checkpoint, fields: Fields) -> Imported:
     taps = _row_major(layer)
     shapes = _with_outputs(parts.pop("offset_mask").shapes, packed(layer.group * len(taps)))
     starts = np.arange(layer.group)[:, None] * 3 * len(taps)
-    offsets, weights = (starts + 2 * taps)[..., None] + [1, 0], starts + 2 * len(taps) + taps
-    predictor = _take_outputs(
-        checkpoint.module("offset_mask.", shapes), np.append(offsets, weights)
-    )
+    order = np.append(_dy_dx(starts + 2 * taps), starts + 2 * len(taps) + taps)
+    predictor = _take_outputs(checkpoint.module("offset_mask.", shapes), order)
     return layer, _sublayers(checkpoint, parts) | {"offset_mask": predictor}
 
 
@@ -153,15 +150,18 @@ def _row_major(layer: linen.DCNv3 | linen.DCNv4) -> np.ndarray:
     return taps
 
 
+def _dy_dx(pairs: np.ndarray) -> np.ndarray:
+    """The rows of dy and dx, from where each of the original's (dx, dy) pairs starts."""
+    return np.stack([pairs + 1, pairs], axis=-1)
+
+
 def _transformers(checkpoint: Checkpoint, fields: Fields) -> Imported:
     key = "attention_weights.weight"
     samples, channels = checkpoint.shape(key, 2)
     stored = _stored_points(checkpoint)
 
-    def fits(num_heads: int, num_levels: int, num_points: int | Sequence[int]) -> bool:
-        points = (
-            tuple(num_points) if isinstance(num_points, Sequence) else (num_points,) * num_levels
-        )
+    def fits(num_heads: int, num_levels: int, num_points: Any) -> bool:
+        points = tuple(num_points) if np.ndim(num_points) else (num_points,) * num_levels
         counted = len(points) == num_levels and num_heads * sum(points) == samples
         return counted and stored in (None, points)
 
@@ -207,9 +207,8 @@ def _padded(fields: Fields) -> Fields:
     """Pads both sides alike by default, as torch does. At stride 2, "SAME" does not."""
     size = per_axis("kernel_size", window_size("kernel_size", fields["kernel_size"]), 2)
     dilation = per_axis("kernel_dilation", fields.get("kernel_dilation"), 2)
-    return {
-        "padding": tuple(d * (k - 1) // 2 for k, d in zip(size, dilation, strict=True))
-    } | fields
+    padding = tuple(d * (k - 1) // 2 for k, d in zip(size, dilation, strict=True))
+    return {"padding": padding} | fields
 
 
 def _with_outputs(shapes: dict[str, Shape], outputs: int) -> dict[str, Shape]:

@@ -23,9 +23,11 @@ from jaxdeform.points._collect import NAME
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _In:
-    """As a last base class, this is a layer's first field."""
+    """As a last base class, this gives a layer its first field, and `rngs`."""
 
     in_features: int
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -36,6 +38,8 @@ class _InOut(_In):
 @dataclasses.dataclass(eq=False, repr=False)
 class _OptionalIn:
     in_features: int | None = None
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
 
 class _Module(nnx.Module):
@@ -89,7 +93,6 @@ class DeformConv(_Module, deform_conv.DeformConv, _InOut):
 
     _: dataclasses.KW_ONLY
     guide_features: int | None = None
-    rngs: dataclasses.InitVar[nnx.Rngs]
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self.guide_features = self.guide_features or self.in_features
@@ -104,8 +107,17 @@ class DeformConv(_Module, deform_conv.DeformConv, _InOut):
         return self._forward(self, x, guide, base_offset)
 
 
+class _Block(_Module):
+    def __post_init__(self: Any, rngs: nnx.Rngs) -> None:
+        self._make(self._parts(self.in_features, self.out_features), rngs)
+
+    def __call__(self: Any, x: Array) -> Array:
+        self._expect("x", x)
+        return self._forward(self, x)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
-class DCNv3(_Module, dcn.DCNv3, _InOut):
+class DCNv3(_Block, dcn.DCNv3, _InOut):
     """InternImage's block, from `(..., *image, in_features)` to `(..., *out, out_features)`.
 
     The other fields are those of `jaxdeform.linen.DCNv3`.
@@ -115,19 +127,9 @@ class DCNv3(_Module, dcn.DCNv3, _InOut):
       (1, 5, 5, 16)
     """
 
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self._make(self._parts(self.in_features, self.out_features), rngs)
-
-    def __call__(self, x: Array) -> Array:
-        self._expect("x", x)
-        return self._forward(self, x)
-
 
 @dataclasses.dataclass(eq=False, repr=False)
-class DCNv4(_Module, dcn.DCNv4, _InOut):
+class DCNv4(_Block, dcn.DCNv4, _InOut):
     """FlashInternImage's block, from `(..., *image, in_features)` to `(..., *out, out_features)`.
 
     The other fields are those of `jaxdeform.linen.DCNv4`.
@@ -136,16 +138,6 @@ class DCNv4(_Module, dcn.DCNv4, _InOut):
       >>> jd.nnx.DCNv4(16, 16, strides=2, rngs=nnx.Rngs(0))(jnp.ones((1, 6, 6, 16))).shape
       (1, 3, 3, 16)
     """
-
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self._make(self._parts(self.in_features, self.out_features), rngs)
-
-    def __call__(self, x: Array) -> Array:
-        self._expect("x", x)
-        return self._forward(self, x)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -167,7 +159,6 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _InOut):
 
     _: dataclasses.KW_ONLY
     value_features: int | None = None
-    rngs: dataclasses.InitVar[nnx.Rngs]
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self.value_features = self.value_features or self.in_features
@@ -199,9 +190,6 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv, _In):
       ((2, 8, 8, 8), (7, 7, 1, 8))
     """
 
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self._make(self._parts(self.in_features), rngs)
 
@@ -221,9 +209,6 @@ class Normalize(_Module, normalize.Normalize, _OptionalIn):
       >>> jd.nnx.Normalize(4, use_scale=True, rngs=nnx.Rngs(0))(jnp.ones((1, 4))).tolist()
       [[0.5, 0.5, 0.5, 0.5]]
     """
-
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __post_init__(self, rngs: Any) -> None:
         if self.use_scale and rngs is None:

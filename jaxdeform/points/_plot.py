@@ -45,6 +45,8 @@ def plot(
     import matplotlib.pyplot as plt
 
     picture = np.asarray(picture)
+    if not isinstance(points, SamplingPoints):
+        raise TypeError(f"points must be one entry of collect's result, not a {type(points)}.")
     if points.positions.shape[-1] != 2:
         raise ValueError(f"Only 2-D layers can be drawn, but this one reads {points.sizes[0]}.")
     if picture.ndim < 2 or picture.shape[2:] not in [(), (1,), (3,), (4,)]:

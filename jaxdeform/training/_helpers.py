@@ -90,6 +90,8 @@ def scale_offset_updates(factor: float) -> optax.GradientTransformation:
       >>> jax.tree.map(lambda update: round(update.item(), 3), updates)
       {'bias': -1.0, 'offset': {'bias': -0.1}}
     """
+    if callable(factor):
+        raise TypeError("factor must be a number. For a schedule, use optax.inject_hyperparams.")
 
     def is_predictor(path: jax.tree_util.KeyPath) -> bool:
         return bool(_PREDICTOR.search(jax.tree_util.keystr(path, simple=True, separator="/")))
