@@ -1,5 +1,6 @@
 """What is installed works outside the checkout, and importing it stays light."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -41,8 +42,9 @@ def run(*command, **options):
 
 def pip(*arguments):
     """Builds with this environment's setuptools, and so needs no network."""
-    pytest.importorskip("pip")
-    pytest.importorskip("setuptools", "77")
+    versions = {d.name: d.version for d in importlib.metadata.distributions()}
+    if "pip" not in versions or int(versions.get("setuptools", "0").split(".")[0]) < 77:
+        pytest.skip("needs pip, and setuptools 77")
     run(sys.executable, "-m", "pip", *arguments, "--no-index", "--no-deps", "--no-build-isolation")
 
 
