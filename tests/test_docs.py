@@ -1,14 +1,18 @@
 """The examples in the docs, the docstrings, the demo and the self-check run as written."""
 
 import doctest
+import inspect
 import pathlib
 import re
 import subprocess
 import sys
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
+from flax import nnx
 
 import jaxdeform as jd
 from jaxdeform import __main__ as self_check
@@ -20,17 +24,45 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
 ]
-PUBLIC = [getattr(module, name) for module in (jd, jd.linen) for name in module.__all__]
+MODULES = jd, jd.linen, jd.nnx, jd.convert, jd.training, jd.points
+PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())), {})
+    code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+    if "points.plot" in code:
+        pytest.importorskip("matplotlib")
+    exec(code, {})
 
 
-@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+def signature(public):
+    """Without annotations, linen's own fields, or defaults that are not literals."""
+
+    def shown(default):
+        return ... if callable(default) and default is not inspect.Parameter.empty else default
+
+    parameters = [
+        p.replace(annotation=p.empty, default=shown(p.default))
+        for p in inspect.signature(public).parameters.values()
+        if p.name not in ("parent", "name")
+    ]
+    text = str(inspect.Signature(parameters)).replace("Ellipsis", "...").replace("'", '"')
+    return public.__name__ + text
+
+
+def test_the_reference_has_every_signature():
+    page = (ROOT / "docs" / "api.md").read_text()
+    for name, public in PUBLIC.items():
+        # The page gives an NNX layer's signature as what differs from its twin's.
+        assert f"`{public.__name__}(" in page if ".nnx." in name else signature(public) in page
+
+
+@pytest.mark.parametrize("public", PUBLIC.values(), ids=PUBLIC)
 def test_docstring(public):
-    names = {"jax": jax, "jnp": jnp, "jd": jd}
+    if public is jd.points.plot:
+        pytest.importorskip("matplotlib")
+    names = {"jax": jax, "jnp": jnp, "jd": jd, "nn": nn, "nnx": nnx, "optax": optax}
     test = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
     result = doctest.DocTestRunner().run(test)
     assert result.attempted and not result.failed
