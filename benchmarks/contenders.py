@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdeform._kernels import atomic_scatter
+
 Arrays = Mapping[str, Array]
 # A peer is to be beaten. A limit computes something cheaper, so its result is not checked.
 Role = Literal["ours", "peer", "limit", "other"]
@@ -140,8 +142,10 @@ class Problem:
     quoted: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)  # peers' times
 
 
-def with_atomics(op: Callable[..., Array]) -> dict[str, Jax | Torch]:
-    return {"with atomics": Jax("other", functools.partial(op, reproducible=False))}
+def with_atomics(op: Callable[..., Array], depth: int) -> dict[str, Jax | Torch]:
+    """`reproducible=False`, if that changes the route for groups of `depth` channels."""
+    atomics = Jax("other", functools.partial(op, reproducible=False))
+    return {"with atomics": atomics} if atomic_scatter.is_faster(depth) else {}
 
 
 def with_torch_positions(

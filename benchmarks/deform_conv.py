@@ -48,7 +48,7 @@ class Case:
             layouts = dict.fromkeys(["x", "offset", "mask", "y"], (0, 3, 1, 2))
             layouts["kernel"] = (3, 2, 0, 1)
             others["torchvision"] = with_torch_positions(self.torchvision, layouts, dtype)
-        others |= with_atomics(op)
+        others |= with_atomics(op, channels // self.offset_groups)
         others["our XLA"] = Jax("other", functools.partial(op, implementation="xla"))
         others["ordinary convolution"] = Jax("limit", self.ordinary)
         return Problem(arrays, op, others)

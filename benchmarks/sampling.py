@@ -37,7 +37,7 @@ class Aggregate:
             "offset": jnp.asarray(offsets.for_window(self.spread, self.x, self.groups), dtype),
             "weights": normal(2, (*self.x[:3], self.groups * 9), dtype),
         }
-        others = {"jax.numpy": Jax("peer", self.jax_numpy), **with_atomics(jd.deform_aggregate)}
+        others = {"jax.numpy": Jax("peer", self.jax_numpy)}
         problem = Problem(arrays, jd.deform_aggregate, others)
         if self.dcnv4 and dtype != "float32" and "H100" in jax.devices()[0].device_kind:
             problem.quoted["DCNv4's CUDA, separate run"] = self.dcnv4
@@ -84,7 +84,7 @@ class Attention:
             # Its gradient to the values is summed in their dtype.
             others["deformops"] = Torch("peer", self.deformops(), {}, dtype=dtype, tolerance=0.2)
         op = functools.partial(jd.deform_attention, level_shapes=self.levels)
-        return Problem(arrays, op, others | with_atomics(op))
+        return Problem(arrays, op, others)
 
     def jax_numpy(self, value: Array, locations: Array, weights: Array) -> Array:
         terms = []
@@ -124,7 +124,7 @@ class Warp:
             layouts = dict.fromkeys(["x", "y"], (0, 3, 1, 2))
             peer = functools.partial(with_torch_positions, self.torch, layouts, dtype)
             others |= {"torch": peer(), "torch, channels last": peer(contiguous=False)}
-        return Problem(arrays, jd.grid_sample, others | with_atomics(jd.grid_sample))
+        return Problem(arrays, jd.grid_sample, others | with_atomics(jd.grid_sample, self.x[-1]))
 
     def jax_numpy(self, x: Array, grid: Array) -> Array:
         size = jnp.array(x.shape[1:3], jnp.float32)

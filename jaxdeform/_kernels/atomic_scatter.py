@@ -17,8 +17,8 @@ from jaxdeform._sampler import Sampler
 _DEEPEST = 8
 
 
-def is_faster(x: Array) -> bool:
-    return x.shape[-1] <= _DEEPEST
+def is_faster(depth: int) -> bool:
+    return depth <= _DEEPEST
 
 
 def image_gradient(

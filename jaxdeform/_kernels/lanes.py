@@ -183,9 +183,8 @@ def iota() -> Array:
 
 def zeros(width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
     """jnp.zeros((128, width), dtype), or a number a lane if there is no width."""
-    return plgpu.layout_cast(
-        jnp.zeros(ptx.lane_shape(width), dtype), ptx.lane_layout(ptx.lane_shape(width))
-    )
+    shape = ptx.lane_shape(width)
+    return plgpu.layout_cast(jnp.zeros(shape, dtype), ptx.lane_layout(shape))
 
 
 def take(

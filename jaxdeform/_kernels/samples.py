@@ -38,9 +38,9 @@ class Points(NamedTuple):
         """Inside a kernel, a sample's coordinates and then any weight."""
         valid, index = self.has(*place), ravel(place, self.shape)
         numbers = take_numbers(self.coordinates, valid, index, self.coordinates.shape[-1])
-        return numbers + (
-            [] if self.weights is None else take_numbers(self.weights, valid, index, 1)
-        )
+        if self.weights is not None:
+            numbers += take_numbers(self.weights, valid, index, 1)
+        return numbers
 
     def gradient_types(self) -> "Points":
         return jax.tree.map(jax.ShapeDtypeStruct.like, self._replace(first=None))

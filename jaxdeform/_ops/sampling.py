@@ -96,7 +96,7 @@ def image_gradient(
     dtype: DTypeLike,
     reproducible: bool,
 ) -> Array:
-    if not reproducible and atomic_scatter.is_faster(x):
+    if not reproducible and atomic_scatter.is_faster(x.shape[-1]):
         return atomic_scatter.image_gradient(sampler, x, points, layout, cotangent).astype(dtype)
     return scatter.image_gradient(sampler, x, points, layout, cotangent, dtype)
 

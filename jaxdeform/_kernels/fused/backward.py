@@ -10,7 +10,6 @@ and the output's cotangent would have to be reordered for them.
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,15 +20,15 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._indexing import Index, cdiv, ravel, unravel
+from jaxdeform._indexing import Index, cdiv, unravel
 from jaxdeform._kernels import lanes, tiles
-from jaxdeform._kernels.buckets import LIGHT
-from jaxdeform._kernels.fused.corners import Corners, Slot, Step, blend_tile, stagger
+from jaxdeform._kernels.fused.corners import Corners, Step, blend_tile, stagger
+from jaxdeform._kernels.fused.dots import point_gradients, row_dots
 from jaxdeform._kernels.fused.plan import Plan
 from jaxdeform._kernels.fused.stream import Stream
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.samples import Points, Sample
-from jaxdeform._kernels.teams import Team, put_numbers, repeat, take_numbers, total
+from jaxdeform._kernels.samples import Points
+from jaxdeform._kernels.teams import Team, put_numbers
 from jaxdeform._positions import WindowSampler
 
 _QUAD = Team(tiles.WIDTH, 4, 4)
@@ -101,10 +100,8 @@ def gradients(
 
         def start(turn: Index, numbers: Any) -> Any:
             """What is done a turn ahead. Only a narrow gradient leaves registers for both rows."""
-            stencils, following = (
-                corners.stencils(step(turn), numbers),
-                corners.numbers(step(turn + 1)),
-            )
+            stencils = corners.stencils(step(turn), numbers)
+            following = corners.numbers(step(turn + 1))
             ahead = range(2 if plan.span == tiles.SIZE else 1)
             return (stencils, following), [corners.read(stencils, chunk, r) for r in ahead]
 
@@ -127,7 +124,7 @@ def gradients(
                 slots = tiles.split(_times_transposed(cotangent, weights))
                 pulled_back = [stagger(slots[r::2]) for r in (0, 1)]
                 rows = rows + [corners.read(stencils, chunk, r) for r in range(len(rows), 2)]
-                sums = _dots(pulled_back[0], rows[0]) + _dots(pulled_back[1], rows[1])
+                sums = row_dots(pulled_back[0], rows[0]) + row_dots(pulled_back[1], rows[1])
                 columns = own_columns.at[warpgroup, turn & 1]
                 columns[...] = blend_tile(rows)
                 plgpu.commit_smem()
@@ -141,9 +138,8 @@ def gradients(
             return gradient[...]
 
         gradient = tiles.with_accumulator(plan.span, accumulate)
-        _put_gradient(
-            dmatrix, share * plan.parts * plan.steps + plane, gradient, own_step < plan.steps
-        )
+        tile = share * plan.parts * plan.steps + plane
+        _put_gradient(dmatrix, tile, gradient, exists=own_step < plan.steps)
 
     matrix = tiles.interleave(plan.matrix(kernel), 0)
     spare = (0, height - pixels), (0, 0), (0, plan.span - plan.features)
@@ -168,7 +164,7 @@ def gradients(
         ],
     )
     (dkernel,) = jax.linear_transpose(plan.matrix, kernel.astype(jnp.float32))(dmatrix.sum(0))
-    return _point_gradients(sampler, points, dots), dkernel, dcolumns
+    return point_gradients(sampler, points, dots), dkernel, dcolumns
 
 
 def _times_transposed(a: Ref, b: Ref) -> Array:
@@ -184,10 +180,8 @@ def _times_transposed(a: Ref, b: Ref) -> Array:
 def _put_gradient(ref: Ref, tile: Array, gradient: Array, exists: Array) -> None:
     """Writes the `tile`-th 64 rows of `ref`, back in the order of the channels."""
     for slot, values in enumerate(tiles.split(gradient)):
-        row, numbers = (
-            tile * tiles.SIZE + tiles.interleaved(tiles.row(slot & 1)),
-            lanes.unpack(values),
-        )
+        row = tile * tiles.SIZE + tiles.interleaved(tiles.row(slot & 1))
+        numbers = lanes.unpack(values)
         for i in range(0, tiles.WIDTH, 2):
             column = tiles.interleaved(tiles.vector(slot >> 1) * tiles.WIDTH + i)
             at = (row * gradient.shape[1] + column) >> 1
@@ -203,33 +197,3 @@ def _share_out(count: int, blocks: int) -> tuple[int, int]:
 
     shares = min(range(1, lanes.multiprocessors() + 1), key=time)
     return shares, cdiv(count, shares)
-
-
-def _dots(cotangents: Sequence[Array], slots: Sequence[Slot]) -> list[Array]:
-    """This lane's share of a row's dot product with each corner."""
-    products = [
-        [lanes.unpack(cotangent * lanes.widen(values)) for values in slot.values]
-        for cotangent, slot in zip(cotangents, slots, strict=True)
-    ]
-    return [total(first + second) for first, second in zip(*products, strict=True)]
-
-
-def _point_gradients(sampler: WindowSampler, points: Points, dots: Array) -> Points:
-    """From the dot products of each chunk of channels, which are laid out as `Planes` are."""
-    images, queries, groups, taps = points.shape
-    chunks, corners = len(dots) // (groups * taps), len(sampler.corners)
-
-    def sum_dots(lane: Array, points: Points, dots: Ref, out: Points) -> None:
-        image, query, group, tap = unravel(lane, points.shape)
-        sample = Sample.read(sampler, points, image, query, group, tap)
-
-        def add(chunk: Index, sums: list[Array]) -> list[Array]:
-            row = ravel((group, chunk, tap, image, query), (groups, chunks, taps, images, queries))
-            return list(map(operator.add, sums, take_numbers(dots, sample.valid, row, corners)))
-
-        sums = repeat(chunks, add, [lanes.zeros()] * corners, unroll=4)
-        pairs = zip(sample.stencil.pixels(), sums, strict=True)
-        sample.put_gradients(out, [jnp.where(inside, dot, 0) for (_, inside), dot in pairs])
-
-    out = points.gradient_types()
-    return lanes.run(sum_dots, (points, dots), out, lanes=points.count, warpgroups=LIGHT)

@@ -94,9 +94,8 @@ class Corners:
         places = []
         for first in range(0, self._stencils, self._team.size):
             slot = first + self._team.member()
-            image, query = split_index(
-                self.pixel(step.tile, tiles.row(slot & 1)), self.points.shape[1]
-            )
+            pixel = self.pixel(step.tile, tiles.row(slot & 1))
+            image, query = split_index(pixel, self.points.shape[1])
             places.append((image, query, self._place(step.chunk, slot >> 1)[0], step.tap))
         return places
 
@@ -109,7 +108,7 @@ class Corners:
 
     @property
     def _stencils(self) -> int:
-        """That a lane needs: one for each row, or one for each slot."""
+        """How many a lane needs: one for each row, or one for each slot."""
         return 2 if self.one_group_a_step else 4
 
     @property

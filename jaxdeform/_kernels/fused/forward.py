@@ -59,10 +59,8 @@ def convolve(plan: Plan, sampler: WindowSampler, x: Array, points: Points, kerne
 
         def accumulate(sums: Ref) -> Array:
             def add(i: Array, numbers: Any) -> Any:
-                stencils, following = (
-                    corners.stencils(step(i), numbers),
-                    corners.numbers(step(i + 1)),
-                )
+                stencils = corners.stencils(step(i), numbers)
+                following = corners.numbers(step(i + 1))
                 rows = [corners.read(stencils, step(i).chunk, r) for r in (0, 1)]
                 plgpu.wgmma_wait(0)  # which frees the registers of the last step's columns
                 tiles.multiply(sums, blend_tile(rows), weights.wait(i))

@@ -1,0 +1,46 @@
+"""Dot products of the columns' cotangent with each corner, and the gradients that they give."""
+
+import operator
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdeform._indexing import Index, ravel, unravel
+from jaxdeform._kernels import lanes
+from jaxdeform._kernels.buckets import LIGHT
+from jaxdeform._kernels.fused.corners import Slot
+from jaxdeform._kernels.lanes import Ref
+from jaxdeform._kernels.samples import Points, Sample
+from jaxdeform._kernels.teams import repeat, take_numbers, total
+from jaxdeform._positions import WindowSampler
+
+
+def row_dots(cotangents: Sequence[Array], slots: Sequence[Slot]) -> list[Array]:
+    """This lane's share of a row's dot product with each corner, even one outside."""
+    products = [
+        [lanes.unpack(cotangent * lanes.widen(values)) for values in slot.values]
+        for cotangent, slot in zip(cotangents, slots, strict=True)
+    ]
+    return [total(first + second) for first, second in zip(*products, strict=True)]
+
+
+def point_gradients(sampler: WindowSampler, points: Points, dots: Array) -> Points:
+    """From the dot products of each chunk of channels, which are laid out as `Planes` are."""
+    images, queries, groups, taps = points.shape
+    chunks, corners = len(dots) // (groups * taps), len(sampler.corners)
+
+    def sum_dots(lane: Array, points: Points, dots: Ref, out: Points) -> None:
+        image, query, group, tap = unravel(lane, points.shape)
+        sample = Sample.read(sampler, points, image, query, group, tap)
+
+        def add(chunk: Index, sums: list[Array]) -> list[Array]:
+            row = ravel((group, chunk, tap, image, query), (groups, chunks, taps, images, queries))
+            return list(map(operator.add, sums, take_numbers(dots, sample.valid, row, corners)))
+
+        sums = repeat(chunks, add, [lanes.zeros()] * corners, unroll=4)
+        pairs = zip(sample.stencil.pixels(), sums, strict=True)
+        sample.put_gradients(out, [jnp.where(inside, dot, 0) for (_, inside), dot in pairs])
+
+    out = points.gradient_types()
+    return lanes.run(sum_dots, (points, dots), out, lanes=points.count, warpgroups=LIGHT)
