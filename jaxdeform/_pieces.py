@@ -35,7 +35,7 @@ def in_pieces(
         return jax.tree.map(insert, results[0], parts), jax.tree.map(jnp.add, results[1], terms)
 
     def empty_whole(part: jax.ShapeDtypeStruct) -> Array:
-        return jnp.zeros((*part.shape[:axis], length, *part.shape[axis + 1 :]), part.dtype)
+        return lax.empty((*part.shape[:axis], length, *part.shape[axis + 1 :]), part.dtype)
 
     parts, terms = jax.eval_shape(lambda: apply(0, size))
     results = jax.tree.map(empty_whole, parts), jax.tree.map(jnp.zeros_like, terms)

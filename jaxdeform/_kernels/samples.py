@@ -31,6 +31,10 @@ class Points(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
 
+    def are_sparse(self, sampler: Sampler) -> bool:
+        """Whether there are only a few samples a cell, as in a decoder or under a stride."""
+        return self.shape[1] * self.shape[3] < 4 * sampler.cells
+
     def has(self, image: Array, query: Array, group: Array, point: Array) -> Array:
         return (image < self.shape[0]) & (group < self.shape[2]) & (point < self.shape[3])
 

@@ -116,13 +116,12 @@ def image_gradient(
 
 def _readers(sampler: Sampler, x: Array, points: Points, layout: Layout) -> tuple[Team, int]:
     """A row's team, and how many rows it reads at a time."""
-    team, (_, queries, _, taps) = team_for(layout, x), points.shape
-    if team.size < 8:
-        return team, 4
-    # With few samples a cell, finding them is most of the work, so fewer lanes repeat it.
-    if queries * taps < 4 * sampler.cells and layout.together(x) % (8 * team.width) == 0:
-        return Team(2 * team.width, team.vectors // 2, 4), 2
-    return team, 8
+    team = team_for(layout, x)
+    # Where finding the samples is most of the work, half as many lanes repeat it.
+    whole = team.size >= 4 and layout.together(x) % (team.size * team.width) == 0
+    if whole and points.are_sparse(sampler):
+        return Team(2 * team.width, team.vectors // 2, team.size // 2), 16 // team.size
+    return team, 8 if team.size == 8 else 4
 
 
 def _add_spans(

@@ -58,6 +58,8 @@ def point_gradients(
     """The gradients to the coordinates and the weights."""
     team, (images, _, groups, _) = team_for(Sums(x.shape[-1]), x), points.shape
     patches, query_lanes = Patches.over(images, queries, height=4), groups * team.size
+    # Sparse samples miss the caches, so they have longer waits to overlap.
+    unroll = 2 if points.are_sparse(sampler) else 1
 
     def sum_gradients(lane: Array, x: Ref, points: Points, cotangent: Ref, out: Points) -> None:
         query, query_lane = patches.deal(lane, query_lanes)
@@ -75,7 +77,7 @@ def point_gradients(
                     values = take_corners(x, team, team.share(own, member), column)
                     return team.add_dots(member, dots, incoming, values)
 
-                return repeat(count, step, dots, unroll=1)
+                return repeat(count, step, dots, unroll)
 
             sample.put_gradients(out, repeat(team.chunks, add_chunk, [lanes.zeros()] * len(own), 1))
 
