@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -13,6 +14,7 @@ from jaxdeform._indexing import Shape
 from jaxdeform._kernels import atomic_scatter, gather, scatter, weighted_sum
 from jaxdeform._kernels.layouts import Columns, Layout, Sums
 from jaxdeform._kernels.samples import Points
+from jaxdeform._kernels.teams import total
 from jaxdeform._op import Op
 from jaxdeform._positions import WindowSampler
 from jaxdeform._sampler import Sampler
@@ -77,7 +79,8 @@ class SummingOp(SamplingOp):
         return [weighted_sum.weighted_sum(self.sampler, x, points, self.query_grid(points))]
 
     def _combine(self, samples: Array) -> Array:
-        return samples.sum(2)
+        # XLA's GPU code for a long reduction over gathers is many times slower than for additions.
+        return total(jnp.unstack(samples, axis=2)) if samples.shape[2] <= 64 else samples.sum(2)
 
     def _layout(self, x: Array) -> Layout:
         return Sums(x.shape[-1])
