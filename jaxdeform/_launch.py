@@ -26,7 +26,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jaxdeform import _partition
 from jaxdeform._kernels import lanes
 from jaxdeform._op import Implementation, Op
-from jaxdeform._pieces import in_pieces
+from jaxdeform._pieces import apart, in_pieces
 
 # Kernels count in int32, and their scratch arrays may be a few times as long as their operands.
 _MOST_ELEMENTS = 2**29
@@ -92,10 +92,10 @@ class Launch:
 
     def kernels(self, *arrays: Array) -> list[Array]:
         if not self.mapped_axes:
-            return self._kernels(*arrays)
+            return apart(self._kernels(*apart(arrays)))
         mapped = arrays[0].shape[: self.mapped_axes]
         flat = [lax.collapse(array, 0, self.mapped_axes) for array in arrays]
-        results = lax.map(lambda arrays: self._kernels(*arrays), flat)
+        results = lax.map(lambda arrays: apart(self._kernels(*apart(arrays))), flat)
         return [result.reshape(*mapped, *result.shape[1:]) for result in results]
 
     def shardable(self, inputs: int, outputs: int) -> _partition.Shardable:

@@ -1,5 +1,6 @@
 """Runs a function on an axis piece by piece, to bound its memory or its indices."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._indexing import Index, cdiv
+
+_ALIGNMENT = 256  # bytes
+
+
+def apart(arrays: Any) -> Any:
+    """Gives each array of a pytree a buffer of its own.
+
+    Mosaic refuses a buffer that is not aligned. XLA would pass a slice without copying it, or write
+    a result straight into one, wherever that slice starts.
+    """
+    return jax.tree.map(lax.optimization_barrier, arrays)
 
 
 def in_pieces(
@@ -23,13 +35,19 @@ def in_pieces(
         return function(None, arrays)
     size = cdiv(length, cdiv(length, max(most, 1)))
 
+    def aligned(part: Array) -> Array:
+        step = math.prod(part.shape[axis + 1 :]) * part.dtype.itemsize
+        return apart(part) if step % _ALIGNMENT else part
+
     def apply(first: Index, size: int) -> tuple[Any, Any]:
-        piece = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, size, axis), arrays)
+        piece = jax.tree.map(
+            lambda a: aligned(lax.dynamic_slice_in_dim(a, first, size, axis)), arrays
+        )
         return function(jnp.asarray(first, jnp.int32), piece)
 
     def add(results: tuple[Any, Any], first: Index, size: int) -> tuple[Any, Any]:
         def insert(whole: Array, part: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, part, first, axis)
+            return lax.dynamic_update_slice_in_dim(whole, aligned(part), first, axis)
 
         parts, terms = apply(first, size)
         return jax.tree.map(insert, results[0], parts), jax.tree.map(jnp.add, results[1], terms)

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
 from tests import interpreter
-from tests.harness import ON_GPU, assert_close, kernels_in, lowered_for_cuda
+from tests.harness import ON_GPU, assert_close, kernels_in, lowered_for_cuda, needs_gpu
 
 
 def name_of(example):
@@ -117,6 +117,20 @@ def first_order_programs(example):
 
 def test_every_public_op_has_an_example():
     assert sorted(map(name_of, EXAMPLES)) == sorted(jd.__all__)
+
+
+@needs_gpu
+def test_slices_that_start_off_alignment_go_in_and_out(example):
+    """64 examples make whole blocks of 256 bytes, which XLA would not copy."""
+
+    def program(function):
+        def on_slices(arrays):
+            y = function({name: a if name == "kernel" else a[1:] for name, a in arrays.items()})
+            return jnp.ones((len(y) + 3, *y.shape[1:])).at[1:-2].set(y)
+
+        return gradients(on_slices)
+
+    assert_same_as_xla(example, program, example.arrays((65,)))
 
 
 @pytest.mark.thorough

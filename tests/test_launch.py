@@ -13,7 +13,7 @@ from jax.ad_checkpoint import print_saved_residuals
 from jax.extend import backend
 
 import jaxdeform as jd
-from jaxdeform import _launch
+from jaxdeform import _launch, _pieces
 from jaxdeform._examples import EXAMPLES
 from jaxdeform._kernels import lanes
 from tests.geometry import Conv
@@ -147,6 +147,16 @@ def test_a_batch_too_large_to_index_goes_in_pieces(kernels, monkeypatch, retrace
     monkeypatch.setattr(_launch, "_MOST_ELEMENTS", 45)
     case = Conv((5, 5, 2), (2,))
     check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+@pytest.mark.parametrize(("length", "copied"), [(64, False), (48, True)])
+def test_pieces_are_copied_only_if_they_may_start_off_alignment(length, copied):
+    def doubled(x):
+        return _pieces.in_pieces(lambda _, piece: (2 * piece, None), x, 0, 4)[0]
+
+    x = jnp.arange(7.0 * length).reshape(7, length)
+    np.testing.assert_array_equal(doubled(x), 2 * x)
+    assert ("optimization_barrier" in str(jax.make_jaxpr(doubled)(x))) == copied
 
 
 def test_an_example_too_large_to_index_is_refused():
