@@ -207,7 +207,8 @@ class DeformConv(Op):
 
         def chunk(x: Array, points: Points, _: None) -> tuple[Array, None, None]:
             columns = self._rows(gather.columns(self.sampler, x, points, layout))
-            y = self._product("qwr,wrf->qwf", columns, matrix)
+            # In this order `einsum` makes rows of features. The other has XLA transpose them.
+            y = self._product("wrf,qwr->qwf", matrix, columns)
             return y.reshape(*points.shape[:2], -1), None, None
 
         query_bytes = self.sampler.points * layout.channels * x.dtype.itemsize
