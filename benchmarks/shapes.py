@@ -1,4 +1,4 @@
-"""Small batches, odd sizes and odd channel counts, on which no kernel was tuned."""
+"""Small batches, odd sizes and odd channel counts, on which the heuristics must hold too."""
 
 from benchmarks import deform_conv, depthwise_conv, sampling
 
