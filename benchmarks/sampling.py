@@ -37,7 +37,7 @@ class Aggregate:
             "offset": jnp.asarray(offsets.for_window(self.spread, self.x, self.groups), dtype),
             "weights": normal(2, (*self.x[:3], self.groups * 9), dtype),
         }
-        others = {"jax.numpy": Jax("peer", self.jax_numpy)}
+        others: dict[str, Jax | Torch] = {"jax.numpy": Jax("peer", self.jax_numpy)}
         problem = Problem(arrays, jd.deform_aggregate, others)
         if self.dcnv4 and dtype != "float32" and "H100" in jax.devices()[0].device_kind:
             problem.quoted["DCNv4's CUDA, separate run"] = self.dcnv4
