@@ -5,6 +5,7 @@ An access past an array's end gives NaN, and so does memory that no lane wrote.
 
 import dataclasses
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from jaxdeform._kernels import lanes, tiles
 real_grid = lanes.grid
 real_obstacle = _launch.obstacle
 _accumulators = []  # shared memory that stands in for registers, in the kernel being traced
+# Pallas's GPU interpreter has one memory for the process, and XLA may start two callbacks at once.
+_one_at_a_time = threading.Lock()
 
 
 def install(monkeypatch):
@@ -48,11 +51,15 @@ def grid(body, name, types, blocks, warpgroups, scratch):
 
     copies = tuple(t.update(shape=(warpgroups, *t.shape)) for t in types)
     more = [*scratch, *[plgpu.SMEM((warpgroups, 64, 256), jnp.float32)] * 2]
-    kernel = real_grid(apart, name, copies, blocks, warpgroups, more, InterpretGPUParams())
+    kernel = jax.jit(real_grid(apart, name, copies, blocks, warpgroups, more, InterpretGPUParams()))
+
+    def alone(*arrays):
+        with _one_at_a_time:
+            return jax.block_until_ready(kernel(*arrays))
 
     def run(*arrays):
         # The callback hides the GPU interpreter's ordered effects.
-        outputs = jax.pure_callback(jax.jit(kernel), copies, *arrays)
+        outputs = jax.pure_callback(alone, copies, *arrays)
         return [jnp.nanmax(output, axis=0) for output in outputs]
 
     return run

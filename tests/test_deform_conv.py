@@ -1,6 +1,7 @@
 """Outputs and all gradients against independent oracles."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import jax
@@ -103,6 +104,16 @@ def fused(kernels, monkeypatch):
 @cases(FUSED)
 def test_fused_kernels_match_the_loop(case, fused):
     check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+@pytest.mark.thorough
+def test_fused_kernels_run_from_two_threads(fused):
+    def run(width):
+        case = Conv((1, 5, width, 40), (1, 1), 8, dtype=bf16)
+        check(case.function("pallas"), case.oracle(), case.arrays())
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, (6, 7)))
 
 
 @pytest.mark.thorough
