@@ -1,4 +1,4 @@
-"""Index arithmetic that works alike in XLA and inside a kernel."""
+"""Index arithmetic, and small reductions, that work alike in XLA and inside a kernel."""
 
 import functools
 import itertools
@@ -55,6 +55,11 @@ def every(conditions: Iterable[Any]) -> Any:
     """The conjunction of arrays, among which a plain True costs nothing."""
     arrays = [condition for condition in conditions if condition is not True]
     return functools.reduce(operator.and_, arrays) if arrays else True
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """`sum`, without the addition of zero that a compiler must keep for floats."""
+    return functools.reduce(operator.add, terms)
 
 
 def pick(index: Array, bounds: Sequence[Index], values: Sequence[Any]) -> Any:

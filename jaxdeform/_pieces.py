@@ -17,7 +17,8 @@ def apart(arrays: Any) -> Any:
     """Gives each array of a pytree a buffer of its own.
 
     Mosaic refuses a buffer that is not aligned. XLA would pass a slice without copying it, or write
-    a result straight into one, wherever that slice starts.
+    a result straight into one, wherever that slice starts. Each array has a barrier to itself,
+    since XLA logs a warning for one around several results.
     """
     return jax.tree.map(lax.optimization_barrier, arrays)
 

@@ -159,6 +159,13 @@ def test_pieces_are_copied_only_if_they_may_start_off_alignment(length, copied):
     assert ("optimization_barrier" in str(jax.make_jaxpr(doubled)(x))) == copied
 
 
+def test_no_barrier_ties_results_together():
+    """From JAX 0.12, XLA would log a warning about it whenever it compiles a backward pass."""
+    text = lowered_for_cuda(gradients(positional("pallas")), *TINY.arrays().values())
+    barriers = re.findall(r"stablehlo\.optimization_barrier (.*?) :", text)
+    assert barriers and not any("," in operands for operands in barriers)
+
+
 def test_an_example_too_large_to_index_is_refused():
     x = jax.ShapeDtypeStruct((2**15, 2**15, 2), bf16)
     im2col = functools.partial(jd.deform_im2col, kernel_size=(1, 1))

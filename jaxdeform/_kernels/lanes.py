@@ -27,10 +27,11 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
+from jaxdeform._indexing import Index, cdiv
 from jaxdeform._kernels import ptx
+from jaxdeform._pieces import apart
 
 Ref = Any
-Index = Array | int
 
 WARPGROUP, VECTOR_BYTES = ptx.WARPGROUP, ptx.VECTOR_BYTES
 WARP = 32
@@ -83,7 +84,7 @@ def run(
     def numbered(block: Array, warpgroup: Array, *refs: Any) -> None:
         body((block * warpgroups + warpgroup) * WARPGROUP + iota(), *refs)
 
-    blocks = -(-lanes // (warpgroups * WARPGROUP))
+    blocks = cdiv(lanes, warpgroups * WARPGROUP)
     return run_blocks(numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups)
 
 
@@ -164,10 +165,9 @@ def zeroed_grid(
             body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *zeros)
 
         # XLA can fuse a kernel with slices of its operands or results, as in a loop, and then
-        # forgets that a result is also the zeros that it starts from. Barriers prevent that.
+        # forgets that a result is also the zeros that it starts from.
         call = pl.kernel(kernel, others, mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)
-        results = call(*lax.optimization_barrier(arrays))
-        return lax.optimization_barrier([*results, *map(jax.freeze, zeros)])
+        return apart([*call(*apart(arrays)), *map(jax.freeze, zeros)])
 
     return launch
 

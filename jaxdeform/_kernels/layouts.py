@@ -5,7 +5,7 @@ import math
 
 from jax import Array
 
-from jaxdeform._indexing import Shape, cdiv, ravel, split_index
+from jaxdeform._indexing import Index, Shape, cdiv, ravel, split_index
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import Team, only, vector_width
@@ -77,14 +77,21 @@ class Planes:
 
     depth: int
 
+    @property
+    def chunks(self) -> int:
+        return cdiv(self.depth, tiles.SIZE)
+
     def together(self, x: Array) -> int:
         return math.gcd(self.depth, tiles.SIZE)
 
     def row(self, sample: Sample, width: int) -> Array:
+        return only(sample.valid, self.index(sample, 0) * (tiles.SIZE // width))
+
+    def index(self, sample: Sample, chunk: Index) -> Array:
+        """A chunk's place among all of them."""
         images, queries, groups, taps = sample.shape
-        place = sample.group, 0, sample.point, sample.image, sample.query
-        row = ravel(place, (groups, cdiv(self.depth, tiles.SIZE), taps, images, queries))
-        return only(sample.valid, row * (tiles.SIZE // width))
+        place = sample.group, chunk, sample.point, sample.image, sample.query
+        return ravel(place, (groups, self.chunks, taps, images, queries))
 
     def offset(self, points: Points, column: Array, width: int) -> Array:
         images, queries, _, taps = points.shape

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxdeform._indexing import Shape, ravel
+from jaxdeform._indexing import Shape, ravel, total
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
-from jaxdeform._kernels.teams import Team, only, put_numbers, scaled, take_numbers, total
+from jaxdeform._kernels.teams import Team, only, put_numbers, scaled, take_numbers
 from jaxdeform._sampler import Sampler, Stencil
 
 

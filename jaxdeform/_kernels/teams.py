@@ -1,10 +1,8 @@
 """Teams of neighbouring lanes, which move a row of channels as one coalesced access."""
 
 import dataclasses
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -12,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Index, cdiv, unravel
+from jaxdeform._indexing import Index, cdiv, total, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 
@@ -134,11 +132,6 @@ def put_numbers(ref: Ref, valid: Array, row: Array, numbers: Sequence[Array]) ->
 def scaled(values: Array, factor: Array) -> Array:
     """Each lane's vector times its number, in float32."""
     return lanes.widen(values) * lanes.pack([factor] * values.shape[1])
-
-
-def total(terms: Iterable[Array]) -> Array:
-    """`sum`, without the addition of zero that a compiler must keep for floats."""
-    return functools.reduce(operator.add, terms)
 
 
 def repeat(count: int, step: Callable[[Index, T], T], state: T, unroll: int) -> T:

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Shape
+from jaxdeform._indexing import Shape, total
 from jaxdeform._kernels import atomic_scatter, gather, scatter, weighted_sum
 from jaxdeform._kernels.layouts import Columns, Layout, Sums
 from jaxdeform._kernels.samples import Points
-from jaxdeform._kernels.teams import total
 from jaxdeform._op import Op
 from jaxdeform._positions import WindowSampler
 from jaxdeform._sampler import Sampler

@@ -27,6 +27,7 @@ from jaxdeform._kernels.fused.dots import point_gradients, row_dots
 from jaxdeform._kernels.fused.plan import Plan
 from jaxdeform._kernels.fused.stream import Stream
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._kernels.layouts import Planes
 from jaxdeform._kernels.samples import Points
 from jaxdeform._kernels.teams import Team, put_numbers
 from jaxdeform._positions import WindowSampler
@@ -164,7 +165,7 @@ def gradients(
         ],
     )
     (dkernel,) = jax.linear_transpose(plan.matrix, kernel.astype(jnp.float32))(dmatrix.sum(0))
-    return point_gradients(sampler, points, dots), dkernel, dcolumns
+    return point_gradients(sampler, points, Planes(x.shape[-1]), dots), dkernel, dcolumns
 
 
 def _times_transposed(a: Ref, b: Ref) -> Array:

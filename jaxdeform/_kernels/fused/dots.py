@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, ravel, unravel
+from jaxdeform._indexing import Index, total, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.buckets import LIGHT
 from jaxdeform._kernels.fused.corners import Slot
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._kernels.layouts import Planes
 from jaxdeform._kernels.samples import Points, Sample
-from jaxdeform._kernels.teams import repeat, take_numbers, total
+from jaxdeform._kernels.teams import repeat, take_numbers
 from jaxdeform._positions import WindowSampler
 
 
@@ -25,20 +26,18 @@ def row_dots(cotangents: Sequence[Array], slots: Sequence[Slot]) -> list[Array]:
     return [total(first + second) for first, second in zip(*products, strict=True)]
 
 
-def point_gradients(sampler: WindowSampler, points: Points, dots: Array) -> Points:
-    """From the dot products of each chunk of channels, which are laid out as `Planes` are."""
-    images, queries, groups, taps = points.shape
-    chunks, corners = len(dots) // (groups * taps), len(sampler.corners)
+def point_gradients(sampler: WindowSampler, points: Points, layout: Planes, dots: Array) -> Points:
+    """From each chunk's dot products with the corners."""
+    corners = len(sampler.corners)
 
     def sum_dots(lane: Array, points: Points, dots: Ref, out: Points) -> None:
-        image, query, group, tap = unravel(lane, points.shape)
-        sample = Sample.read(sampler, points, image, query, group, tap)
+        sample = Sample.read(sampler, points, *unravel(lane, points.shape))
 
         def add(chunk: Index, sums: list[Array]) -> list[Array]:
-            row = ravel((group, chunk, tap, image, query), (groups, chunks, taps, images, queries))
-            return list(map(operator.add, sums, take_numbers(dots, sample.valid, row, corners)))
+            terms = take_numbers(dots, sample.valid, layout.index(sample, chunk), corners)
+            return list(map(operator.add, sums, terms))
 
-        sums = repeat(chunks, add, [lanes.zeros()] * corners, unroll=4)
+        sums = repeat(layout.chunks, add, [lanes.zeros()] * corners, unroll=4)
         pairs = zip(sample.stencil.pixels(), sums, strict=True)
         sample.put_gradients(out, [jnp.where(inside, dot, 0) for (_, inside), dot in pairs])
 
