@@ -3,6 +3,8 @@ import os
 
 # Workers share one GPU, and tests are too small to gain from autotuning.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# An interpreted kernel's callbacks block XLA's CPU threads, so a few cores' worth would deadlock.
+os.environ.setdefault("PJRT_NPROC", "32")
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_gpu_autotune_level=0",

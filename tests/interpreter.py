@@ -1,6 +1,7 @@
 """Runs the kernels' real bodies on a CPU, by swapping `lanes` for its meaning in `jax.numpy`.
 
-An access past an array's end gives NaN, and so does memory that no lane wrote.
+Memory that no lane wrote is NaN, and so is a read past an array's end. In a kernel without shared
+memory, such a read also spoils every output, even if its value is thrown away.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from jaxdeform._kernels import lanes, tiles
 
 real_grid = lanes.grid
 real_obstacle = _launch.obstacle
-_accumulators = []  # shared memory that stands in for registers, in the kernel being traced
+_traced = threading.local()  # refs that the interpreter adds to the kernel being traced
 # Pallas's GPU interpreter has one memory for the process, and XLA may start two callbacks at once.
 _one_at_a_time = threading.Lock()
 
@@ -33,17 +34,29 @@ def install(monkeypatch):
 
 
 def grid(body, name, types, blocks, warpgroups, scratch):
-    if not scratch:
-        # Pallas's generic interpreter is enough without shared memory, and is many times faster.
-        def numbered(*refs):
-            body(pl.program_id(0), pl.program_id(1), *refs)
+    if scratch:
+        return _grid_with_shared_memory(body, name, types, blocks, warpgroups, scratch)
 
-        return pl.pallas_call(numbered, tuple(types), grid=(blocks, warpgroups), interpret=True)
+    # Pallas's generic interpreter is enough without shared memory, and is many times faster.
+    def numbered(*refs):
+        *refs, _traced.strays = refs
+        body(pl.program_id(0), pl.program_id(1), *refs)
 
+    def run(*arrays):
+        flagged = *types, jax.ShapeDtypeStruct((lanes.WARPGROUP, 1), jnp.float32)
+        kernel = pl.pallas_call(numbered, flagged, grid=(blocks, warpgroups), interpret=True)
+        *outputs, strays = kernel(*arrays)
+        return [jnp.where((strays == 1).any(), poison(out.dtype), out) for out in outputs]
+
+    return run
+
+
+def _grid_with_shared_memory(body, name, types, blocks, warpgroups, scratch):
     # `put` rewrites a whole array, so warpgroups, which run at once, each get outputs of their own.
     def apart(block, warpgroup, *refs):
         *refs, first, second = refs
-        _accumulators[:] = first.at[warpgroup], second.at[warpgroup]
+        # Shared memory stands in for the accumulators' registers.
+        _traced.accumulators, _traced.strays = [first.at[warpgroup], second.at[warpgroup]], None
         end = len(refs) - len(scratch)
         start = end - len(types)
         own = [ref.at[warpgroup] for ref in refs[start:end]]
@@ -97,6 +110,8 @@ def _places(at, shift, where, rows):
 def take(ref, at, width=None, *, shift=0, where=None):
     rows = ref[...].reshape(-1, width or 1)
     at, active, astray = (a[:, None] for a in _places(at, shift, where, rows))
+    if _traced.strays is not None:
+        _traced.strays[...] = jnp.where(astray, 1, _traced.strays[...])
     values = jnp.take(rows, at[:, 0], axis=0, mode="clip")
     values = jnp.where(astray, poison(ref.dtype), jnp.where(active, values, 0))
     return values if width else values[:, 0]
@@ -158,7 +173,7 @@ def split(tile):
 
 
 def with_accumulator(columns, body):
-    ref = _accumulators.pop().at[:, :columns]
+    ref = _traced.accumulators.pop().at[:, :columns]
     ref[...] = jnp.zeros(ref.shape)
     return body(ref)
 

@@ -107,13 +107,12 @@ def test_fused_kernels_match_the_loop(case, fused):
 
 
 @pytest.mark.thorough
-def test_fused_kernels_run_from_two_threads(fused):
-    def run(width):
-        case = Conv((1, 5, width, 40), (1, 1), 8, dtype=bf16)
-        check(case.function("pallas"), case.oracle(), case.arrays())
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(run, (6, 7)))
+def test_fused_kernels_run_from_several_threads(fused):
+    case = Conv((1, 5, 6, 40), (1, 1), 8, dtype=bf16)
+    both = check(case.function("pallas"), case.oracle(), case.arrays())
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: wide(both()), range(4)))
+    jax.tree.map(assert_array_equal, results, [wide(both())] * 4)
 
 
 @pytest.mark.thorough
