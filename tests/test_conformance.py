@@ -197,9 +197,10 @@ def test_an_empty_batch(example, kernels):
     jax.tree.map(lambda g, a: np.testing.assert_array_equal(g, 0 * a, strict=True), got, arrays)
 
 
-def test_eager_calls_compile_once(example, opaque, caplog):
+def test_eager_calls_do_not_keep_compiling(example, opaque, caplog):
     step = gradients(with_kernels(example))
-    step(example.arrays((2,)))
+    for _ in range(2):  # a process's first kernel imports parts of Pallas that reset JAX's caches
+        step(example.arrays((2,)))
     with jax.log_compiles():
         step(example.arrays((2,), seed=1))
     assert not [record for record in caplog.records if "ompil" in record.getMessage()]
