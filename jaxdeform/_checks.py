@@ -39,16 +39,23 @@ def axes(axis: int | Sequence[int], x: Array) -> tuple[int, ...]:
 
 def divides(name: str, count: int, whole: int, what: str) -> None:
     positive(name, count)
+    positive(what, whole)
     if whole % count:
         raise ValueError(f"{name} must divide {what} ({whole}), but it is {count}.")
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, Tracer) or not jnp.isscalar(value):
-        raise TypeError(f"{name} must be a number, known while tracing, but it is {value!r}.")
+    is_scalar = jnp.isscalar(value) and not isinstance(value, Tracer | str)
+    if not is_scalar or np.iscomplexobj(value):
+        raise TypeError(f"{name} must be a number, real and known while tracing, not {value!r}.")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, but it is {value}.")
     return float(value)
+
+
+def above_zero(name: str, value: Any) -> None:
+    if number(name, value) <= 0:
+        raise ValueError(f"{name} must be above zero, but it is {value}.")
 
 
 def floating(name: str, array: ArrayLike) -> Array:

@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxdeform as jd
 
@@ -145,6 +146,8 @@ def test_block_shrink(change, message):
         ({"remove_center": True, "kernel_size": (2, 3)}, "remove_center needs odd sizes"),
         ({"offset": None}, "offset must be a floating-point array, but it is None"),
         ({"offset_scale": None}, "offset_scale must be a number"),
+        ({"offset_scale": "2"}, "offset_scale must be a number"),
+        ({"offset_scale": 2j}, "offset_scale must be a number"),
         ({"offset_scale": np.inf}, "offset_scale must be finite"),
         ({"padding": 30_000}, "An output must have fewer than 2**31 pixels"),
         ({"weights": z(4, 4, 18)}, "weights must have shape (4, 4, 9)"),
@@ -184,6 +187,43 @@ def test_deform_attention(change, message):
 )
 def test_grid_sample(change, message):
     refused(jd.grid_sample, {"x": z(2, 4, 4, 3), "grid": z(2, 5, 5, 2)} | change, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("DeformConv", {"features": 0}, "features must be a positive int, but it is 0"),
+        ("DeformConv", {"mask_scale": None}, "mask_scale must be a number"),
+        ("DeformConv", {"mask_scale": 0}, "mask_scale must be above zero"),
+        ("DeformConv", {"max_offset": -1}, "max_offset must be above zero"),
+        ("DCNv3", {"features": 4.0}, "features must be a positive int, but it is 4.0"),
+        ("DeformAttention", {"num_levels": 0}, "num_levels must be a positive int"),
+        ("DeformAttention", {"offset_scale": None}, "offset_scale must be a number"),
+    ],
+)
+def test_the_fields_of_a_layer(name, change, message):
+    fields, inputs = {"features": 8, "kernel_size": (3, 3)}, [z(5, 5, 8)]
+    if name == "DeformAttention":
+        fields, inputs = {"features": 8}, [z(3, 8), z(3, 1, 2), z(4, 8), [(1, 1)] * 4]
+    fields |= change
+    refused(lambda: getattr(jd.linen, name)(**fields).init(jax.random.key(0), *inputs), {}, message)
+    fields |= {"in_features": 8, "out_features": fields.pop("features"), "rngs": nnx.Rngs(0)}
+    refused(getattr(jd.nnx, name), fields, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "change", "field"),
+    [
+        ("DeformConv", (0, 4, (3, 3)), {}, "in_features"),
+        ("DeformConv", (4, 4, (3, 3)), {"guide_features": 0}, "guide_features"),
+        ("DCNv4", (4, -4), {}, "out_features"),
+        ("DeformAttention", (8, 8), {"value_features": 8.0}, "value_features"),
+        ("DepthwiseConv", (4.5, (3, 3)), {}, "in_features"),
+    ],
+)
+def test_the_channel_counts_of_an_nnx_layer(name, arguments, change, field):
+    with pytest.raises(ValueError, match=f"^{field} must be a positive int"):
+        getattr(jd.nnx, name)(*arguments, **change, rngs=nnx.Rngs(0))
 
 
 def test_an_image_too_large_to_index():

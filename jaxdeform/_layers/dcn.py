@@ -52,7 +52,7 @@ class _Block(Layer):
         """How many samples make an output, and how many coordinates each has."""
         size = window_size("kernel_size", self.kernel_size)
         _checks.divides("group", self.group, features, "features")
-        return self.group * (math.prod(size) - self.remove_center), len(size)
+        return self.group * (math.prod(size) - bool(self.remove_center)), len(size)
 
     def _depthwise(self, channels: int, size: Sequence[int]) -> Sublayer:
         if len(window_size("dw_kernel_size", size)) != len(self.kernel_size):

@@ -51,6 +51,8 @@ class DeformAttention(Layer):
 
     def _parts(self, channels: int, features: int, value_channels: int) -> Parts:
         _checks.divides("num_heads", self.num_heads, features, "features")
+        _checks.positive("num_levels", self.num_levels)
+        _checks.number("offset_scale", self.offset_scale)
         if not self.use_value_proj:
             check_unprojected("value", value_channels, features)
         samples = self.num_heads * sum(self._points())

@@ -47,7 +47,10 @@ class DeformConv(Layer):
         _checks.divides("feature_group_count", groups, channels, "x's channels")
         _checks.divides("feature_group_count", groups, features, "features")
         _checks.divides("offset_groups", self.offset_groups, channels, "x's channels")
-        predictions = self.offset_groups * math.prod(size) * (rank + self.modulated)
+        _checks.above_zero("mask_scale", self.mask_scale)
+        if self.max_offset is not None:
+            _checks.above_zero("max_offset", self.max_offset)
+        predictions = self.offset_groups * math.prod(size) * (rank + bool(self.modulated))
         predictor = {
             "kernel_size": size,
             "strides": per_axis("strides", self.strides, rank),

@@ -66,6 +66,12 @@ class _Module(nnx.Module):
         if hasattr(self, "__captures__"):
             self.sow(nnx.Intermediate, NAME, locate())
 
+    def _counts(self, *names: str) -> list[int]:
+        """These fields, which are numbers of channels."""
+        for name in names:
+            _checks.positive(name, getattr(self, name))
+        return [getattr(self, name) for name in names]
+
     def _expect(self, name: str, array: Array, field: str = "in_features") -> None:
         channels = getattr(self, field)
         if array.shape[-1:] != (channels,):
@@ -95,8 +101,10 @@ class DeformConv(_Module, deform_conv.DeformConv, _InOut):
     guide_features: int | None = None
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self.guide_features = self.guide_features or self.in_features
-        self._make(self._parts(self.in_features, self.out_features, self.guide_features), rngs)
+        if self.guide_features is None:
+            self.guide_features = self.in_features
+        counts = self._counts("in_features", "out_features", "guide_features")
+        self._make(self._parts(*counts), rngs)
 
     def __call__(
         self, x: Array, guide: Array | None = None, base_offset: Array | None = None
@@ -109,7 +117,7 @@ class DeformConv(_Module, deform_conv.DeformConv, _InOut):
 
 class _Block(_Module):
     def __post_init__(self: Any, rngs: nnx.Rngs) -> None:
-        self._make(self._parts(self.in_features, self.out_features), rngs)
+        self._make(self._parts(*self._counts("in_features", "out_features")), rngs)
 
     def __call__(self: Any, x: Array) -> Array:
         self._expect("x", x)
@@ -161,8 +169,10 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _InOut):
     value_features: int | None = None
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self.value_features = self.value_features or self.in_features
-        self._make(self._parts(self.in_features, self.out_features, self.value_features), rngs)
+        if self.value_features is None:
+            self.value_features = self.in_features
+        counts = self._counts("in_features", "out_features", "value_features")
+        self._make(self._parts(*counts), rngs)
 
     def __call__(
         self,
@@ -191,7 +201,7 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv, _In):
     """
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self._make(self._parts(self.in_features), rngs)
+        self._make(self._parts(*self._counts("in_features")), rngs)
 
     def __call__(self, x: Array) -> Array:
         self._expect("x", x)
