@@ -197,10 +197,11 @@ def test_an_empty_batch(example, kernels):
     jax.tree.map(lambda g, a: np.testing.assert_array_equal(g, 0 * a, strict=True), got, arrays)
 
 
-def test_eager_calls_do_not_keep_compiling(example, opaque, caplog):
+def test_eager_calls_compile_once(example, opaque, caplog):
+    # A process's first kernel imports parts of Pallas that reset JAX's caches.
+    with_kernels(example)(example.arrays((1,)))
     step = gradients(with_kernels(example))
-    for _ in range(2):  # a process's first kernel imports parts of Pallas that reset JAX's caches
-        step(example.arrays((2,)))
+    step(example.arrays((2,)))
     with jax.log_compiles():
         step(example.arrays((2,), seed=1))
     assert not [record for record in caplog.records if "ompil" in record.getMessage()]
