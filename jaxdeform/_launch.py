@@ -91,13 +91,13 @@ class Launch:
         return function(*arrays)
 
     def kernels(self, *arrays: Array) -> list[Array]:
-        def call(arrays: Sequence[Array]) -> list[Array]:
+        def run(arrays: Sequence[Array]) -> list[Array]:
             return apart(self._kernels(*apart(arrays)))
 
         if not self.mapped_axes:
-            return call(arrays)
+            return run(arrays)
         mapped = arrays[0].shape[: self.mapped_axes]
-        results = lax.map(call, [lax.collapse(array, 0, self.mapped_axes) for array in arrays])
+        results = lax.map(run, [lax.collapse(array, 0, self.mapped_axes) for array in arrays])
         return [result.reshape(*mapped, *result.shape[1:]) for result in results]
 
     def shardable(self, inputs: int, outputs: int) -> _partition.Shardable:
