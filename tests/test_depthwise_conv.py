@@ -44,6 +44,7 @@ class Depthwise(Conv):
 
 SMALL = {
     "3x3": Depthwise((2, 7, 9, 8), (3, 3), 1, dtype=bf16, bias=True),
+    "5x5": Depthwise((2, 6, 9, 2), (5, 5), 1),
     "strided": Depthwise((2, 9, 8, 6), (3, 3), 1, (2, 2), dtype=f16),
     "dilated": Depthwise((1, 11, 13, 4), (3, 3), 1, padding=((4, 4), (3, 5)), dilation=(4, 3)),
     "multiplier": Depthwise((2, 5, 6, 3), (5, 4), 3, (1, 3), bias=True),
@@ -54,6 +55,7 @@ SMALL = {
 
 LARGE = {
     "3x3": Depthwise((9, 57, 55, 144), (3, 3), 1, dtype=bf16),
+    "5x5": Depthwise((7, 29, 37, 112), (5, 5), 1, dtype=bf16),
     "strided": Depthwise((5, 112, 111, 40), (5, 5), 1, (2, 2), dtype=f16),
     "31x31": Depthwise((2, 25, 42, 16), (31, 31), 1, dtype=bf16),
     "long": Depthwise((3, 3001, 7), (101,), 2),

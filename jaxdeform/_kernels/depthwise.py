@@ -41,6 +41,9 @@ def tiling(window: Window) -> Tiling:
     if window.rank > 1 and max(window.size[-2:]) <= 3:
         # Bound by memory: unroll both axes. Dilation leaves a tile few pixels that share any.
         return Tiling(2, (4, 8), (3, 3)) if max(window.dilation) == 1 else Tiling(4, (2, 4), (3, 3))
+    plain = max(*window.strides, *window.dilation) == 1
+    if window.rank > 1 and max(window.size[-2:]) <= 5 and plain:
+        return Tiling(2, (4, 4), (5, 5))  # the largest window whose taps fit beside a tile's sums
     # Bound by arithmetic: a row of the window at a time, against as long a row as there is.
     short = cdiv(window.output[-1], window.dilation[-1]) <= 14
     width, targets, taps = (4, 14, 16) if short else (2, 28, 32)
