@@ -29,7 +29,7 @@ def _times(case: Any, factor: int) -> Any:
 
 OFFSETS = {
     f"{name}: {spread}": dataclasses.replace(_USUAL[name], spread=spread)
-    for name in ("rcnn-c4", "basicvsr", "dcnv4-s1", "detr-encoder", "image-warp")
+    for name in ("rcnn-c4", "basicvsr", "dcnv4-s1", "detr-encoder", "dino-decoder", "image-warp")
     for spread in get_args(Spread)
 }
 BATCHES = {

@@ -116,9 +116,10 @@ def kernels_in(function, *args):
     text = lowered_for_cuda(function, *args)
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
-    # JAX 0.10 renames a kernel that closes over refs, as only these two do.
+    # JAX 0.10 renames a kernel that closes over refs, as only these do.
+    closing = {"global.add": "add_to_corners", "global.or": "mark_squares", "": "write_entries"}
     return sorted(
-        name.replace("new_body", "add_to_corners" if "red.relaxed" in call else "write_entries")
+        name.replace("new_body", next(closing[code] for code in closing if code in call))
         for name, call in zip(names, calls, strict=True)
     )
 

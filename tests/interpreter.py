@@ -131,6 +131,33 @@ def add(ref, at, values):
     ref[...] = jnp.where(at.max() >= len(rows), jnp.nan, rows).reshape(ref.shape)
 
 
+def set_bits(ref, at, bits, where):
+    places = jnp.arange(ref.size).reshape(ref.shape)
+
+    def one(lane, words):
+        return words | jnp.where(where[lane] & (places == at[lane]), bits[lane], 0)
+
+    astray = where & ((at < 0) | (at >= ref.size))
+    ref[...] = jnp.where(astray.any(), -1, lax.fori_loop(0, lanes.WARPGROUP, one, ref[...]))
+
+
+def count_bits(words):
+    return lax.population_count(words)
+
+
+def sum_in_slots(slots, width, body):
+    def scoped(ref):
+        ref[...] = jnp.zeros(ref.shape)
+        body(ref)
+        return list(jnp.unstack(ref[...]))
+
+    return pl.run_scoped(scoped, pl.ANY((slots, lanes.WARPGROUP, width), jnp.float32))
+
+
+def add_to_slot(ref, slot, values, factor, where):
+    add(ref, jnp.where(where, slot * lanes.WARPGROUP + iota(), -1), values * factor[:, None])
+
+
 def widen(values):
     return values.astype(jnp.float32)
 
@@ -144,6 +171,8 @@ def unpack(values):
 
 
 def share(values, member, team):
+    if jnp.ndim(member):
+        return values[iota() // team * team + member]
     teams = values.reshape(-1, team, *values.shape[1:])
     chosen = lax.dynamic_index_in_dim(teams, member, axis=1)
     return jnp.broadcast_to(chosen, teams.shape).reshape(values.shape)
@@ -186,7 +215,7 @@ def multiply(accumulator, a, b, transpose=""):
 MEANINGS = {
     lanes: (
         *(grid, zeroed_grid, iota, zeros, take, put, add, widen, pack, unpack),
-        *(choose, share, swap, longest),
+        *(choose, share, swap, longest, set_bits, count_bits, sum_in_slots, add_to_slot),
     ),
     tiles: (join, split, with_accumulator, multiply),
 }

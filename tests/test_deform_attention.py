@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._kernels import square_scatter
 from tests import reference
 from tests.harness import (
     IMAGE_KERNELS,
@@ -26,6 +27,7 @@ from tests.harness import (
     off_the_grid,
     torch_oracle,
     with_gradients,
+    xla_oracle,
 )
 
 
@@ -81,11 +83,33 @@ LARGE = {
     "six-levels": Attention(PYRAMID, (3, 6, 3, 1, 9, 2), 301, 7, 40),
     "discrete": Attention(PYRAMID[:3], 5, 900, 8, 32, f16, "discrete"),
 }
+DECODERS = {
+    "dino": Attention(PYRAMID[:4], 4, 1100, 7, 32, bf16),
+    "d-fine": Attention(PYRAMID[:3], (3, 6, 3), 500, 8, 16, f16, border="caffe"),
+    "odd": Attention(PYRAMID, 3, 301, 5, 7, border="mmcv"),
+}
+
+
+@pytest.fixture
+def squares(monkeypatch, retrace):
+    monkeypatch.setattr(square_scatter, "is_faster", lambda *_: True)
 
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
     check(case.function(implementation), case.oracle(), case.arrays())
+
+
+@cases({name: SMALL[name] for name in ("detr", "d-fine")})
+def test_the_sorted_route_matches_the_loop(case, kernels, monkeypatch, retrace):
+    monkeypatch.setattr(square_scatter, "is_faster", lambda *_: False)
+    check(case.function("pallas"), case.oracle(), case.arrays())
+
+
+def test_squares_of_every_size_and_with_many_samples(kernels, squares):
+    case = Attention(((33, 30), (9, 7), (3, 5)), (4, 2, 3), queries=270, heads=1, depth=24)
+    function = case.function("pallas")
+    check(function, xla_oracle(function), case.arrays())
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
@@ -139,6 +163,21 @@ def test_huge_and_nan_locations(method, want, implementation):
     assert_array_equal(y.ravel(), want)
 
 
+def test_an_infinite_cotangent_reaches_only_its_own_corners(implementation):
+    locations = jnp.array([[0.25, 0.25], [0.75, 0.75]], f32).reshape(2, 1, 1, 1, 2)
+    weights, cotangent = jnp.ones((2, 1, 1, 1)), jnp.array([[np.inf], [4]], f32)
+
+    def attend(value):
+        return jd.deform_attention(
+            value, [(4, 4)], locations, weights, implementation=implementation
+        )
+
+    _, gradients = with_gradients(attend)({"value": jnp.ones((16, 1, 1))}, cotangent)
+    want = np.zeros((4, 4))
+    want[:2, :2], want[2:, 2:] = np.inf, 1
+    assert_array_equal(gradients["value"].reshape(4, 4), want)
+
+
 def test_no_queries(implementation):
     case = Attention(LEVELS, 2, queries=0)
     y, gradients = with_gradients(case.function(implementation))(case.arrays(), jnp.ones((2, 0, 8)))
@@ -148,10 +187,17 @@ def test_no_queries(implementation):
 @cases({name: SMALL[name] for name in ("d-fine", "discrete")})
 def test_both_passes_lower_to_mosaic_kernels(case):
     found = kernels_of_both_passes(case.function(None), case.arrays())
-    assert found == sorted(["sum_samples", "sum_gradients", *IMAGE_KERNELS])
+    image = ["mark_squares", "sum_squares"] if case.method == "bilinear" else IMAGE_KERNELS
+    assert found == sorted(["sum_samples", "sum_gradients", *image])
 
 
 @needs_gpu
 @cases(LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(case):
+    check_large(case.function(None), case.arrays())
+
+
+@needs_gpu
+@cases(DECODERS)
+def test_large_decoders_in_squares_match_float64_and_repeat_exactly(case, squares):
     check_large(case.function(None), case.arrays())

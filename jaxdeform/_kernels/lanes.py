@@ -245,6 +245,70 @@ def add(ref: Ref, at: Array, values: Array) -> None:
     ptx.per_lane(reduce, (ptx.Output(ref), at, at >= 0, values))
 
 
+def set_bits(ref: Ref, at: Array, bits: Array, where: Array) -> None:
+    """ref.ravel()[at] |= bits, in the lanes `where`, atomically."""
+
+    def reduce(ref: ir.Value, at: ir.Value, where: ir.Value, bits: ir.Value) -> None:
+        (access,) = ptx.Access.all(ref, at, 0, bits.type)
+        ptx.asm(
+            "@$1 red.relaxed.gpu.global.or.b32 [$0], $2;",
+            operands=[access.address, *ptx.elements(where), *ptx.elements(bits)],
+            side_effects=True,
+        )
+
+    ptx.per_lane(reduce, (ptx.Output(ref), at, where, bits))
+
+
+def count_bits(words: Array) -> Array:
+    """lax.population_count(words)"""
+
+    def count(word: ir.Value) -> ir.Value:
+        word32 = ptx.integer(32)
+        return ptx.to_register(
+            ptx.asm("popc.b32 $0, $1;", results=[word32], operands=ptx.elements(word))
+        )
+
+    return ptx.per_lane(count, (words,), jnp.int32)
+
+
+def sum_in_slots(slots: int, width: int, body: Callable[[Ref], None]) -> list[Array]:
+    """body(ref := jax.new_ref(jnp.zeros((slots, 128, width)))); list(ref[...])
+
+    The sums are in shared memory, and a block must be one warpgroup.
+    """
+
+    def scoped(ref: Ref) -> list[Array]:
+        for slot in range(slots):
+            ref[slot] = zeros(width)
+        body(ref)
+        layout = ptx.lane_layout((WARPGROUP, width))
+        return [plgpu.layout_cast(ref[slot], layout) for slot in range(slots)]
+
+    memory = plgpu.SMEM((slots, WARPGROUP, width), jnp.float32)
+    return pl.run_scoped(scoped, memory, collective_axes="warpgroup")
+
+
+def add_to_slot(ref: Ref, slot: Array, values: Array, factor: Array, where: Array) -> None:
+    """ref[slot, iota()] += values * factor[:, None], in the lanes `where`."""
+    width = values.shape[1]
+    sums, suffix = f"{{{', '.join(f's{k}' for k in range(width))}}}", f".v{width}" * (width > 1)
+    code = (
+        f"{{ .reg .f32 s<{width}>; .reg .b32 at; mad.lo.s32 at, $2, {4 * WARPGROUP * width}, $0; "
+        + "".join(f"mov.f32 s{k}, 0.0; " for k in range(width))
+        + f"@$1 ld.shared{suffix}.f32 {sums}, [at]; "
+        + "".join(f"fma.rn.f32 s{k}, ${k + 4}, $3, s{k}; " for k in range(width))
+        + f"@$1 st.shared{suffix}.f32 [at], {sums}; }}"
+    )
+
+    def update(ref: ir.Value, lane: ir.Value, *numbers: ir.Value) -> None:
+        (access,) = ptx.Access.all(ref, lane, 0, numbers[-1].type)
+        operands = [ptx.shared_address(access.address)]
+        operands += [element for number in numbers for element in ptx.elements(number)]
+        ptx.asm(code, operands=operands, side_effects=True)
+
+    ptx.per_lane(update, (ptx.Output(ref), iota(), where, slot, factor, values))
+
+
 def widen(values: Array) -> Array:
     """values.astype(jnp.float32)"""
     if values.dtype != jnp.bfloat16 or values.ndim == 1 or values.shape[1] % 2:
@@ -291,7 +355,10 @@ def choose(where: Array, a: Array, b: Array) -> Array:
 
 
 def share(values: Array, member: Index, team: int) -> Array:
-    """values[iota() // team * team + member], for teams of a power of two lanes, up to a warp."""
+    """values[iota() // team * team + member], for teams of a power of two lanes, up to a warp.
+
+    Each lane may name its own member.
+    """
     return _shuffle("idx", values, member, team)
 
 
@@ -333,6 +400,7 @@ def loop(count: Index, step: Callable[[Array, Any], Any], state: Any) -> Any:
 
 def _shuffle(mode: str, values: Array, source: Index, team: int) -> Array:
     def shuffle(register: ir.Value, source: ir.Value) -> ir.Value:
+        source = ptx.elements(source)[0] if isinstance(source.type, ir.VectorType) else source
         word = ptx.asm(
             f"shfl.sync.{mode}.b32 $0, $1, $2, {(WARP - team) << 8 | 31}, 0xffffffff;",
             results=[ptx.integer(32)],

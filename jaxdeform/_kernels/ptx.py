@@ -100,6 +100,10 @@ def asm(
     return [llvm.extractvalue(t, got, [k]) for k, t in enumerate(results)]
 
 
+def shared_address(pointer: ir.Value) -> ir.Value:
+    return llvm.ptrtoint(integer(32), pointer)
+
+
 def lane_shape(width: int | None) -> tuple[int, ...]:
     return (WARPGROUP,) if width is None else (WARPGROUP, width)
 

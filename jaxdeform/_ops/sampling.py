@@ -11,11 +11,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxdeform._indexing import Shape, total
-from jaxdeform._kernels import atomic_scatter, gather, scatter, weighted_sum
+from jaxdeform._kernels import atomic_scatter, gather, scatter, square_scatter, weighted_sum
 from jaxdeform._kernels.layouts import Columns, Layout, Sums
 from jaxdeform._kernels.samples import Points
 from jaxdeform._op import Op
-from jaxdeform._positions import WindowSampler
+from jaxdeform._positions import LevelSampler, WindowSampler
 from jaxdeform._sampler import Sampler
 
 
@@ -100,6 +100,8 @@ def image_gradient(
 ) -> Array:
     if not reproducible and atomic_scatter.is_faster(x.shape[-1]):
         return atomic_scatter.image_gradient(sampler, x, points, layout, cotangent).astype(dtype)
+    if isinstance(sampler, LevelSampler) and square_scatter.is_faster(sampler, x, points):
+        return square_scatter.image_gradient(sampler, x, points, cotangent)
     return scatter.image_gradient(sampler, x, points, layout, cotangent, dtype)
 
 
