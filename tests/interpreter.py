@@ -117,7 +117,7 @@ def take(ref, at, width=None, *, shift=0, where=None):
     return values if width else values[:, 0]
 
 
-def put(ref, at, values, *, shift=0, where=None):
+def put(ref, at, values, *, shift=0, where=None, streaming=False):
     values = values.reshape(lanes.WARPGROUP, -1).astype(ref.dtype)
     rows = ref[...].reshape(-1, values.shape[1])
     at, active, astray = _places(at, shift, where, rows)

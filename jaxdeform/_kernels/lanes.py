@@ -212,13 +212,24 @@ def take(
     return ptx.per_lane(load, (ptx.Input(ref), at, where), ref.dtype, width)
 
 
-def put(ref: Ref, at: Array, values: Array, *, shift: int = 0, where: Array | None = None) -> None:
-    """ref.reshape(-1, width)[at + shift] = values, in the lanes `where`, as for `take`."""
+def put(
+    ref: Ref,
+    at: Array,
+    values: Array,
+    *,
+    shift: int = 0,
+    where: Array | None = None,
+    streaming: bool = False,
+) -> None:
+    """ref.reshape(-1, width)[at + shift] = values, in the lanes `where`, as for `take`.
+
+    The caches give up `streaming` values first, and so keep what the kernel is still reading.
+    """
 
     def store(ref: ir.Value, at: ir.Value, where: ir.Value, register: ir.Value) -> None:
         for access in ptx.Access.all(ref, at, shift, register.type):
             ptx.asm(
-                f"@$1 st.global{access.suffix} [$0], {access.slots(2)};",
+                f"@$1 st.global{'.cs' * streaming}{access.suffix} [$0], {access.slots(2)};",
                 operands=[access.address, *ptx.elements(where), *access.words_of(register)],
                 side_effects=True,
             )

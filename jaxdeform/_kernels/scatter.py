@@ -54,7 +54,9 @@ def image_gradient(
     (team, in_flight), corners = _readers(sampler, x, points, layout), len(sampler.corners)
     # A pixel walks up to `run` entries and `queries * taps / run` runs a bucket. The first is the
     # common case, so runs are well short of the square root that would balance the two.
-    run = max(64, pl.next_power_of_2(math.isqrt(queries * taps)) // 8)
+    # Each possible run costs a team, and only a pyramid's coarse levels usually have any.
+    shortest = 128 if len(sampler.levels) == 1 else 64
+    run = max(shortest, pl.next_power_of_2(math.isqrt(queries * taps)) // 8)
     image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
     # Lanes on their own share no cache lines across groups, so a block takes more pixels instead.
     height, line, warpgroups = (8, 2, 2) if team.size == 1 and groups > 1 else (4, 8, 1)

@@ -116,7 +116,8 @@ def gradients(
             put_numbers(dots, valid, 2 * row + (_QUAD.member() & 1), _QUAD.sum_apart(sums))
             for r, h in np.ndindex(2, 2) if with_columns else ():
                 valid, row = place(turn, r)
-                lanes.put(dcolumns, corners.vector(row, h), cotangents[r][h], where=valid)
+                at = corners.vector(row, h)
+                lanes.put(dcolumns, at, cotangents[r][h], where=valid, streaming=True)
 
         def accumulate(gradient: Ref) -> Array:
             def add(turn: Array, state: Any) -> Any:
