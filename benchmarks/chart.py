@@ -1,15 +1,12 @@
 """Draws the speed-ups in the docs' bfloat16 tables."""
 
-import pathlib
 import re
 from collections.abc import Sequence
 
 from benchmarks import report
 
-PICTURE = report.PAGE.with_name("speed.svg")
 
-
-def draw(ops: Sequence[str], picture: pathlib.Path = PICTURE) -> None:
+def draw(ops: Sequence[str]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -34,4 +31,4 @@ def draw(ops: Sequence[str], picture: pathlib.Path = PICTURE) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        figure.savefig(picture, metadata={"Date": None})
+        figure.savefig(report.PAGE.with_name("speed.svg"), metadata={"Date": None})

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import logging
-import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,8 +12,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from benchmarks.contenders import Jax, Pass, Problem, Role, Torch, normal
-
-log = logging.getLogger("benchmarks")
 
 # Against the XLA definition in exact float32. float32 contenders multiply in TF32.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3}
@@ -34,12 +30,9 @@ class Result:
 
 
 def prepare(
-    case: str, problem: Problem, dtype: str, roles: Collection[Role], pool: Executor
+    problem: Problem, dtype: str, roles: Collection[Role]
 ) -> Callable[[], dict[str, Result]]:
-    """Starts compiling in `pool`: ours, and others in these `roles`.
-
-    Call the result to measure, once the pool is idle.
-    """
+    """Compiles and checks ours, and the others in these `roles`. Call the result to time them."""
     contenders: dict[str, Jax | Torch] = {
         "jaxdeform": Jax("ours", functools.partial(problem.op, implementation="pallas")),
         **{name: other for name, other in problem.others.items() if other.role in roles},
@@ -54,22 +47,23 @@ def prepare(
 
     oracle = Jax("other", exact, {"xla_gpu_autotune_level": 0})
 
-    def start(name: str, contender: Jax | Torch, cotangent: Array | None) -> Pass:
-        began, ready = time.perf_counter(), contender.prepare(problem.arrays, cotangent)
-        which = "forward" if cotangent is None else "forward + backward"
-        log.info("%s, %s, %s: ready in %.0f s", case, name, which, time.perf_counter() - began)
-        return ready
-
-    expected = pool.submit(start, "oracle", oracle, cotangent)
-    compiling = {
-        name: [pool.submit(start, name, contender, c) for c in (None, cotangent)]
+    with ThreadPoolExecutor() as pool:
+        expected = pool.submit(oracle.prepare, problem.arrays, cotangent)
+        compiling = {
+            name: [pool.submit(contender.prepare, problem.arrays, c) for c in (None, cotangent)]
+            for name, contender in contenders.items()
+        }
+    passes = {name: [p.result() for p in both] for name, both in compiling.items()}
+    want = expected.result().results()
+    errors = {
+        name: _check(name, passes[name], want, contender.tolerance or TOLERANCES[dtype])
         for name, contender in contenders.items()
+        if contender.role != "limit"
     }
 
     def measure() -> dict[str, Result]:
-        want = expected.result().results()
         results = {
-            name: _measure(name, contender, [p.result() for p in compiling[name]], want, dtype)
+            name: _time(contender.role, passes[name], errors.get(name))
             for name, contender in contenders.items()
         }
         for name, quoted in problem.quoted.items() if "peer" in roles else ():
@@ -85,19 +79,19 @@ def prepare(
     return measure
 
 
-def _measure(
-    name: str, contender: Jax | Torch, passes: list[Pass], want: dict[str, Array], dtype: str
-) -> Result:
-    worst = None
-    if contender.role != "limit":
-        errors = [(error(got, want[key]), key) for p in passes for key, got in p.results().items()]
-        for size, key in errors:
-            if not size <= (contender.tolerance or TOLERANCES[dtype]):
-                raise ArithmeticError(f"{name} is wrong: its error in {key} is {size:.1e}.")
-        worst = max(errors)[0]
+def _check(name: str, passes: list[Pass], want: dict[str, Array], tolerance: float) -> float:
+    """The largest error."""
+    errors = [(error(got, want[key]), key) for p in passes for key, got in p.results().items()]
+    for size, key in errors:
+        if not size <= tolerance:
+            raise ArithmeticError(f"{name} is wrong: its error in {key} is {size:.1e}.")
+    return max(errors)[0]
+
+
+def _time(role: Role, passes: list[Pass], worst: float | None) -> Result:
     kernels = [p.kernel_times() for p in passes]
     times = [sum(us for _, us in call) for call in kernels]
-    return Result(contender.role, times, [p.scratch_bytes() for p in passes], worst, kernels[-1])
+    return Result(role, times, [p.scratch_bytes() for p in passes], worst, kernels[-1])
 
 
 def error(got: ArrayLike, want: ArrayLike) -> float:

@@ -80,6 +80,11 @@ def kernels(result: Result) -> str:
     return ", ".join(f"{name.split('_mosaic')[0][:24]} {time:.0f}" for name, time in result.kernels)
 
 
+def markers() -> list[str]:
+    """The key of each table on the page."""
+    return re.findall(r"<!-- end (.*) -->", PAGE.read_text())
+
+
 def read(key: str) -> str:
     """What stands between the page's two markers for `key`."""
     return _find(key)[1].strip()

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -36,23 +36,22 @@ class Case:
     model: Callable[..., Any]
     x: tuple[int, ...]
 
-    def prepare(self, dtype: str, pool: Executor) -> Callable[[], dict[str, Result]]:
-        """Starts compiling in `pool`. Call the result to measure, once the pool is idle."""
+    def prepare(self, dtype: str) -> Callable[[], dict[str, Result]]:
+        """Compiles and compares the two steps. Call the result to time them."""
         x = normal(0, self.x, dtype)
         shapes = jax.eval_shape(self.model(dtype, "xla").init, jax.random.key(0), x)
         variables = jax.device_put(_like_trained(shapes))
-        steps = {
-            name: pool.submit(compiled, _step(self.model(dtype, implementation)), variables, x)
-            for name, implementation in (("jaxdeform", "pallas"), ("our XLA", "xla"))
-        }
 
-        def measure() -> dict[str, Result]:
-            ours, theirs = (_change(step.result(), variables, x) for step in steps.values())
-            if not (distance := error(ours, theirs)) <= _TOLERANCE:
-                raise ArithmeticError(f"The two steps' updates are {distance:.1e} apart.")
-            return {name: _time(step.result(), variables, x) for name, step in steps.items()}
+        def compile_step(implementation: str) -> Any:
+            return compiled(_step(self.model(dtype, implementation)), variables, x)
 
-        return measure
+        with ThreadPoolExecutor() as pool:
+            ours, theirs = pool.map(compile_step, ("pallas", "xla"))
+        distance = error(_change(ours, variables, x), _change(theirs, variables, x))
+        if not distance <= _TOLERANCE:
+            raise ArithmeticError(f"The two steps' updates are {distance:.1e} apart.")
+        steps = {"jaxdeform": ours, "our XLA": theirs}
+        return lambda: {name: _time(step, variables, x) for name, step in steps.items()}
 
 
 def _like_trained(shapes: Any) -> Any:
