@@ -107,7 +107,7 @@ def _places(at, shift, where, rows):
     return at + shift, active, active & ((at + shift < 0) | (at + shift >= len(rows)))
 
 
-def take(ref, at, width=None, *, shift=0, where=None):
+def take(ref, at, width=None, *, shift=0, where=None, prefetch=True):
     rows = ref[...].reshape(-1, width or 1)
     at, active, astray = (a[:, None] for a in _places(at, shift, where, rows))
     if _traced.strays is not None:

@@ -128,7 +128,8 @@ def sort_samples(sampler: Sampler, points: Points, layout: Layout, width: int, r
     # One lane past the last sample closes the last bucket.
     launch = functools.partial(lanes.run, lanes=count + 1, warpgroups=LIGHT)
     pairs = [jax.ShapeDtypeStruct((count,), dtype) for dtype in (numbering.key_dtype, jnp.int32)]
-    keys, order = lax.sort(launch(find_cells, (points,), pairs), num_keys=1, is_stable=True)
+    pairs = launch(find_cells, (points,), pairs, turns=4)  # a lane has only one read to wait for
+    keys, order = lax.sort(pairs, num_keys=1, is_stable=True)
     out = Buckets(
         jax.ShapeDtypeStruct((count, 2 + sampler.rank * sampler.linear), jnp.int32),
         jax.ShapeDtypeStruct((max(count // run, 1),), jnp.int32),

@@ -73,18 +73,22 @@ def run(
     *,
     lanes: int,
     warpgroups: int = 1,
+    turns: int = 1,
 ) -> Any:
     """Calls `body(lane, *inputs, outputs)` on refs, with `lane` counting through all blocks.
 
     The last block may count past `lanes`. `inputs` are pytrees of arrays; `outputs` is a pytree of
     `ShapeDtypeStruct`s or `Zeros`, and comes back as arrays. A block shares an L1 cache.
+    A thread takes `turns` of the lanes, unrolled, so that a short body's reads can overlap.
     """
 
     @functools.wraps(body)
     def numbered(block: Array, warpgroup: Array, *refs: Any) -> None:
-        body((block * warpgroups + warpgroup) * WARPGROUP + iota(), *refs)
+        first = (block * (turns * warpgroups) + warpgroup) * WARPGROUP + iota()
+        for turn in range(turns):
+            body(first + turn * warpgroups * WARPGROUP, *refs)
 
-    blocks = cdiv(lanes, warpgroups * WARPGROUP)
+    blocks = cdiv(lanes, turns * warpgroups * WARPGROUP)
     return run_blocks(numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups)
 
 
@@ -188,12 +192,20 @@ def zeros(width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
 
 
 def take(
-    ref: Ref, at: Array, width: int | None = None, *, shift: int = 0, where: Array | None = None
+    ref: Ref,
+    at: Array,
+    width: int | None = None,
+    *,
+    shift: int = 0,
+    where: Array | None = None,
+    prefetch: bool = True,
 ) -> Array:
     """jnp.where(where, ref.reshape(-1, width)[at + shift], 0), or a number a lane if no width.
 
     `where` defaults to `at >= 0`. A `shift` is folded into the instruction, and costs nothing.
+    With `prefetch`, a miss in the L2 cache fetches the whole 128-byte line, for other lanes.
     """
+    instruction = "ld.global.nc" + ".L2::128B" * prefetch
 
     def load(ref: ir.Value, at: ir.Value, where: ir.Value) -> ir.Value:
         register = ir.VectorType.get((width or 1,), ir.MemRefType(ref.type).element_type)
@@ -202,7 +214,7 @@ def take(
             n = access.words
             clear = " ".join(f"mov.b{access.bits} ${k}, 0;" for k in range(n))
             words += ptx.asm(
-                f"{clear} @${n + 1} ld.global.nc{access.suffix} {access.slots(0)}, [${n}];",
+                f"{clear} @${n + 1} {instruction}{access.suffix} {access.slots(0)}, [${n}];",
                 results=[ptx.integer(access.bits)] * n,
                 operands=[access.address, *ptx.elements(where)],
             )

@@ -106,7 +106,8 @@ class Sample:
 
 
 def take_corners(x: Ref, team: Team, corners: Sequence[Array], column: Array) -> list[Array]:
-    return [team.take(x, corner + column, column) for corner in corners]
+    """In a decoder the rest of a corner's line belongs to other heads, which read elsewhere."""
+    return [team.take(x, corner + column, column, prefetch=False) for corner in corners]
 
 
 def blend(values: Sequence[Array], weights: Sequence[Array]) -> Array:

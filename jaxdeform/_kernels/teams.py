@@ -63,9 +63,9 @@ class Team:
         """The size of a launch in which `deal` gives every chunk `each` lanes."""
         return cdiv(each, lanes.WARPGROUP) * lanes.WARPGROUP * self.chunks
 
-    def take(self, ref: Ref, at: Array, column: Array) -> Array:
+    def take(self, ref: Ref, at: Array, column: Array, prefetch: bool = True) -> Array:
         """`lanes.take`, but not for a lane whose column is past the row's end."""
-        return lanes.take(ref, self._within_row(at, column), self.width)
+        return lanes.take(ref, self._within_row(at, column), self.width, prefetch=prefetch)
 
     def put(self, ref: Ref, at: Array, column: Array, values: Array) -> None:
         lanes.put(ref, self._within_row(at, column), values)
