@@ -20,9 +20,11 @@ class Case:
     op: Callable[..., Array]
     jax_numpy: Callable[[Array], Array]
     backward_moves: int = 1
+    # An H100's bfloat16 times from a separate run, where a way of writing it beat `jax_numpy`.
+    best_known: tuple[float, float] | None = None
 
     def problem(self, dtype: str) -> Problem:
-        return Problem(
+        problem = Problem(
             {"x": normal(0, self.x, dtype)},
             self.op,
             {
@@ -31,6 +33,9 @@ class Case:
             },
             self.backward_moves,
         )
+        if self.best_known and dtype == "bfloat16" and "H100" in jax.devices()[0].device_kind:
+            problem.quoted["jax.numpy, separate run"] = self.best_known
+        return problem
 
 
 @dataclasses.dataclass
@@ -95,6 +100,7 @@ BLOCKS = {
         (256, 8, 128, 256),
         functools.partial(jd.block_expand, block=(8, 1)),
         functools.partial(patches, size=(8, 1)),
+        best_known=(98, 304),
     ),
 }
 BETWEEN = {name: Between(case) for name, case in (NORMALIZE | UPSAMPLE | BLOCKS).items()}
