@@ -139,7 +139,8 @@ class Problem:
     # For an op that is bound by memory: how many times the backward pass needs each input moved.
     # It writes a gradient for it, and may have to read it too.
     backward_moves: int | None = None
-    quoted: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)  # peers' times
+    # Peers' times from a separate run on an H100. They count on no other card.
+    quoted: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
 
 def with_atomics(op: Callable[..., Array], depth: int) -> dict[str, Jax | Torch]:

@@ -66,8 +66,9 @@ def prepare(
             name: _time(contender.role, passes[name], errors.get(name))
             for name, contender in contenders.items()
         }
-        for name, quoted in problem.quoted.items() if "peer" in roles else ():
-            results[name] = Result("peer", list(quoted), [], None, [])
+        if "peer" in roles and "H100" in jax.devices()[0].device_kind:
+            for name, quoted in problem.quoted.items():
+                results[name] = Result("peer", list(quoted), [], None, [])
         if problem.backward_moves:
             inputs = sum(array.nbytes for array in problem.arrays.values())
             forward = inputs + cotangent.nbytes

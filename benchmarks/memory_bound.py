@@ -33,7 +33,7 @@ class Case:
             },
             self.backward_moves,
         )
-        if self.best_known and dtype == "bfloat16" and "H100" in jax.devices()[0].device_kind:
+        if self.best_known and dtype == "bfloat16":
             problem.quoted["jax.numpy, separate run"] = self.best_known
         return problem
 

@@ -39,7 +39,7 @@ class Aggregate:
         }
         others: dict[str, Jax | Torch] = {"jax.numpy": Jax("peer", self.jax_numpy)}
         problem = Problem(arrays, jd.deform_aggregate, others)
-        if self.dcnv4 and dtype != "float32" and "H100" in jax.devices()[0].device_kind:
+        if self.dcnv4 and dtype != "float32":
             problem.quoted["DCNv4's CUDA, separate run"] = self.dcnv4
         return problem
 

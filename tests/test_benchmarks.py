@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import types
 
 import pytest
 
@@ -24,6 +25,16 @@ def test_a_case_is_checked_and_then_timed(problem):
     # 480 bytes in and 1920 out, each way.
     assert results["copy floor"].microseconds == pytest.approx([2400 / 3e6, 4800 / 3e6])
     assert pickle.loads(pickle.dumps(results)) == results
+
+
+def test_quoted_times_count_only_on_their_card(problem, monkeypatch):
+    problem.quoted["elsewhere"] = (7, 8)
+    time, card = measure.prepare(problem, "float32", ["peer"]), types.SimpleNamespace()
+    monkeypatch.setattr(measure.jax, "devices", lambda: [card])
+    card.device_kind = "NVIDIA H100 80GB HBM3"
+    assert time()["elsewhere"].microseconds == [7, 8]
+    card.device_kind = "NVIDIA L4"
+    assert "elsewhere" not in time()
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
