@@ -3,14 +3,14 @@
 import importlib as _importlib
 import types as _types
 
-from jaxdeform._ops.block_expand import block_expand, block_sequence, block_shrink
-from jaxdeform._ops.deform_aggregate import deform_aggregate
-from jaxdeform._ops.deform_attention import deform_attention
-from jaxdeform._ops.deform_conv import deform_conv, deform_im2col
-from jaxdeform._ops.depthwise_conv import depthwise_conv
-from jaxdeform._ops.grid_sample import grid_sample
-from jaxdeform._ops.normalize import normalize
-from jaxdeform._ops.upsample_nearest import upsample_nearest
+from jaxdeform._ops.block_expand.api import block_expand, block_sequence, block_shrink
+from jaxdeform._ops.deform_aggregate.api import deform_aggregate
+from jaxdeform._ops.deform_attention.api import deform_attention
+from jaxdeform._ops.deform_conv.api import deform_conv, deform_im2col
+from jaxdeform._ops.depthwise_conv.api import depthwise_conv
+from jaxdeform._ops.grid_sample.api import grid_sample
+from jaxdeform._ops.normalize.api import normalize
+from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdeform
-from jaxdeform import _launch
 from jaxdeform._examples import EXAMPLES, Example
+from jaxdeform._runtime import launch as _launch
 
 _LIMITS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
 _BATCH = (4099,)  # ragged, and large enough for the kernels that only large inputs take

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jaxdeform as jd
-from jaxdeform._indexing import Shape
+from jaxdeform._shapes.indexing import Shape
 
 
 @dataclasses.dataclass(frozen=True)

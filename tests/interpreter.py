@@ -16,8 +16,8 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # pu
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform import _launch
 from jaxdeform._kernels import lanes, tiles
+from jaxdeform._runtime import launch as _launch
 
 real_grid = lanes.grid
 real_obstacle = _launch.obstacle

@@ -13,7 +13,7 @@ import jaxdeform as jd
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.fused import backward as fused_backward
 from jaxdeform._kernels.fused import forward as fused_forward
-from jaxdeform._ops import deform_conv as op
+from jaxdeform._ops.deform_conv import api as op
 from tests import reference
 from tests.geometry import Conv, convs
 from tests.harness import (

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._kernels import depthwise
-from jaxdeform._window import Window
+from jaxdeform._shapes.window import Window
 from tests import reference
 from tests.geometry import Conv, windows
 from tests.harness import (

@@ -17,7 +17,7 @@ from flax import nnx
 import jaxdeform as jd
 from jaxdeform import __main__ as self_check
 from jaxdeform._examples import EXAMPLES
-from jaxdeform._ops.normalize import Normalize
+from jaxdeform._ops.normalize.api import Normalize
 from tests.harness import ON_GPU
 
 ROOT = pathlib.Path(__file__).parent.parent

@@ -13,9 +13,10 @@ from jax.ad_checkpoint import print_saved_residuals
 from jax.extend import backend
 
 import jaxdeform as jd
-from jaxdeform import _launch, _pieces
 from jaxdeform._examples import EXAMPLES
 from jaxdeform._kernels import lanes
+from jaxdeform._runtime import chunks as _pieces
+from jaxdeform._runtime import launch as _launch
 from tests.geometry import Conv
 from tests.harness import (
     IMAGE_KERNELS,

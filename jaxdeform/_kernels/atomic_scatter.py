@@ -5,13 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Layout, team_for
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import Team, repeat, scaled
-from jaxdeform._sampler import Sampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Index, unravel
 
 # Atomics cost by the 32-byte sector and sorting by the sample, so only rows of one sector gain.
 _DEEPEST = 8

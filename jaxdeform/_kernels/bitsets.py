@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import cdiv, pick, starts, total
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import WARP, Ref
+from jaxdeform._shapes.indexing import cdiv, pick, starts, total
 
 _BITS = 32
 _STEPS = 16, 8, 4, 2, 1

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, cdiv, every, ravel, unravel, within
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.teams import repeat, vector_width
-from jaxdeform._window import Window
+from jaxdeform._shapes.indexing import Index, cdiv, every, ravel, unravel, within
+from jaxdeform._shapes.window import Window
 
 # A lane takes this many windows, or pixels, so that their reads overlap and share index arithmetic.
 _WINDOWS = 8

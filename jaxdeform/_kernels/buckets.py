@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Index, Shape, ravel, split_index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Layout
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import only
-from jaxdeform._sampler import Sampler, corner_weight
+from jaxdeform._sampling.sampler import Sampler, corner_weight
+from jaxdeform._shapes.indexing import Index, Shape, ravel, split_index, unravel
 
 # Warpgroups a block, in kernels so short that starting their blocks would otherwise limit them.
 LIGHT = 4

@@ -16,12 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdeform._indexing import Index, Shape, cdiv, every, ravel, split_index, unravel, within
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.sliding import Line, Slide
 from jaxdeform._kernels.teams import repeat
-from jaxdeform._window import Window
+from jaxdeform._shapes.indexing import (
+    Index,
+    Shape,
+    cdiv,
+    every,
+    ravel,
+    split_index,
+    unravel,
+    within,
+)
+from jaxdeform._shapes.window import Window
 
 # Enough lanes to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
 _GRADIENT_LANES = 2**17

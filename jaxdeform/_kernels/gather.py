@@ -7,13 +7,13 @@ arithmetic is done once and every read is a whole row.
 import jax
 from jax import Array
 
-from jaxdeform._indexing import Index, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Columns, team_for
 from jaxdeform._kernels.samples import Points, Sample, blend, take_corners
 from jaxdeform._kernels.teams import repeat
-from jaxdeform._sampler import Sampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Index, unravel
 
 
 def columns(sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:

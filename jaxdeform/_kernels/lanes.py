@@ -27,9 +27,9 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from jaxdeform._indexing import Index, cdiv
 from jaxdeform._kernels import ptx
-from jaxdeform._pieces import apart
+from jaxdeform._runtime.chunks import apart
+from jaxdeform._shapes.indexing import Index, cdiv
 
 Ref = Any
 

@@ -5,10 +5,10 @@ import math
 
 from jax import Array
 
-from jaxdeform._indexing import Index, Shape, cdiv, ravel, split_index
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import Team, only, vector_width
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ import math
 
 from jax import Array
 
-from jaxdeform._indexing import Shape, cdiv, unravel
 from jaxdeform._kernels.lanes import WARPGROUP
+from jaxdeform._shapes.indexing import Shape, cdiv, unravel
 
 
 @dataclasses.dataclass(frozen=True)

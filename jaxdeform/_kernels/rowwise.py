@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jaxdeform._indexing import cdiv, split_index, total
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.teams import Team, vector_width
+from jaxdeform._shapes.indexing import cdiv, split_index, total
 
 # The vectors that a lane can hold, over all arrays. A warp's worth is 4,096 16-bit numbers.
 _MOST_VECTORS = 16

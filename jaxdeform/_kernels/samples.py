@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxdeform._indexing import Shape, ravel, total
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.teams import Team, only, put_numbers, scaled, take_numbers
-from jaxdeform._sampler import Sampler, Stencil
+from jaxdeform._sampling.sampler import Sampler, Stencil
+from jaxdeform._shapes.indexing import Shape, ravel, total
 
 
 class Points(NamedTuple):

@@ -18,7 +18,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Index, cdiv, pick, ravel, split_index, starts, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.buckets import Buckets, Numbering, sort_samples
 from jaxdeform._kernels.lanes import Ref
@@ -26,7 +25,8 @@ from jaxdeform._kernels.layouts import Layout, team_for
 from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points
 from jaxdeform._kernels.teams import Team, only, repeat, scaled
-from jaxdeform._sampler import Sampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Index, cdiv, pick, ravel, split_index, starts, unravel
 
 _RUNS_IN_FLIGHT = 2  # runs are float32 and rare, so they get no more registers than rows do
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, cdiv, split_index
-from jaxdeform._window import Window
+from jaxdeform._shapes.indexing import Index, cdiv, split_index
+from jaxdeform._shapes.window import Window
 
 
 class Line(NamedTuple):

@@ -16,14 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdeform._indexing import Index, every, ravel, split_index, unravel, within
 from jaxdeform._kernels import bitsets, lanes
 from jaxdeform._kernels.lanes import WARP, Ref
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.squares import EDGE, Squares
 from jaxdeform._kernels.teams import Team, only
-from jaxdeform._positions import LevelSampler
-from jaxdeform._sampler import corner_weight
+from jaxdeform._sampling.positions import LevelSampler
+from jaxdeform._sampling.sampler import corner_weight
+from jaxdeform._shapes.indexing import Index, every, ravel, split_index, unravel, within
 
 _TEAM = WARP // 4
 _SLOTS = EDGE // 2, EDGE // 2  # a lane's pixels

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Shape, cdiv, pick, ravel, split_index
-from jaxdeform._positions import LevelSampler
+from jaxdeform._sampling.positions import LevelSampler
+from jaxdeform._shapes.indexing import Shape, cdiv, pick, ravel, split_index
 
 EDGE = 8  # of the largest square, whose float32 sums for 32 channels take 8 KB
 # A square's samples are added one by one, so a dense level gets squares with about this many.

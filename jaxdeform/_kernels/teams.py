@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Index, cdiv, total, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._shapes.indexing import Index, cdiv, total, unravel
 
 T = TypeVar("T")
 

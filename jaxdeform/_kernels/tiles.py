@@ -20,9 +20,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Index
 from jaxdeform._kernels import lanes, ptx
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._shapes.indexing import Index
 
 SIZE = 64
 WIDTH = 8

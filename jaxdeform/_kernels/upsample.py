@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdeform._indexing import Index, Shape, cdiv, every, ravel, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.teams import repeat, vector_width
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, unravel
 
 _UNROLL = 4
 

@@ -10,14 +10,14 @@ from typing import TypeVar
 import jax
 from jax import Array
 
-from jaxdeform._indexing import Index, Shape, ravel, split_index, total, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Sums, team_for
 from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points, Sample, take_corners
 from jaxdeform._kernels.teams import Team, only, repeat, scaled
-from jaxdeform._sampler import Sampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Index, Shape, ravel, split_index, total, unravel
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ import jax
 from flax.typing import Initializer
 from jax import Array
 
-from jaxdeform._indexing import Shape
-from jaxdeform._op import widen
+from jaxdeform._runtime.op import widen
+from jaxdeform._shapes.indexing import Shape
 from jaxdeform.points import SamplingPoints
 
 zeros = jax.nn.initializers.zeros

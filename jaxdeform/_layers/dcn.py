@@ -11,7 +11,7 @@ import numpy as np
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
-from jaxdeform import _checks, deform_aggregate
+from jaxdeform import deform_aggregate
 from jaxdeform._layers.base import (
     Layer,
     Parts,
@@ -21,10 +21,11 @@ from jaxdeform._layers.base import (
     xavier_uniform,
     zeros,
 )
-from jaxdeform._op import Implementation, widen
-from jaxdeform._positions import WindowSampler
-from jaxdeform._sampler import Border
-from jaxdeform._window import Padding, Steps, Window, window_size
+from jaxdeform._runtime.op import Implementation, widen
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._sampling.sampler import Border
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 from jaxdeform.points._locate import in_windows
 
 
@@ -51,7 +52,7 @@ class _Block(Layer):
     def _samples(self, features: int) -> tuple[int, int]:
         """How many samples make an output, and how many coordinates each has."""
         size = window_size("kernel_size", self.kernel_size)
-        _checks.divides("group", self.group, features, "features")
+        checks.divides("group", self.group, features, "features")
         return self.group * (math.prod(size) - bool(self.remove_center)), len(size)
 
     def _depthwise(self, channels: int, size: Sequence[int]) -> Sublayer:
@@ -65,7 +66,7 @@ class _Block(Layer):
 
     def _window(self, x: Array) -> Window:
         size = window_size("kernel_size", self.kernel_size)
-        image = _checks.image(x, len(size))[1]
+        image = checks.image(x, len(size))[1]
         return Window.of(image, size, self.strides, self.padding, self.kernel_dilation)
 
     def _aggregate(self, window: Window, value: Array, offset: Array, weights: Array) -> Array:

@@ -10,8 +10,7 @@ import numpy as np
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array, lax
 
-from jaxdeform import _checks, deform_attention
-from jaxdeform._indexing import Shape
+from jaxdeform import deform_attention
 from jaxdeform._layers.base import (
     Layer,
     Parts,
@@ -20,10 +19,12 @@ from jaxdeform._layers.base import (
     xavier_uniform,
     zeros,
 )
-from jaxdeform._op import Implementation, widen
-from jaxdeform._ops.deform_attention import Method
-from jaxdeform._positions import LevelSampler
-from jaxdeform._sampler import Border
+from jaxdeform._ops.deform_attention.api import Method
+from jaxdeform._runtime.op import Implementation, widen
+from jaxdeform._sampling.positions import LevelSampler
+from jaxdeform._sampling.sampler import Border
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._locate import on_levels
 
@@ -47,12 +48,12 @@ class DeformAttention(Layer):
     reproducible: bool = True
 
     def _points(self) -> Shape:
-        return _checks.level_points("num_points", self.num_points, self.num_levels)
+        return checks.level_points("num_points", self.num_points, self.num_levels)
 
     def _parts(self, channels: int, features: int, value_channels: int) -> Parts:
-        _checks.divides("num_heads", self.num_heads, features, "features")
-        _checks.positive("num_levels", self.num_levels)
-        _checks.number("offset_scale", self.offset_scale)
+        checks.divides("num_heads", self.num_heads, features, "features")
+        checks.positive("num_levels", self.num_levels)
+        checks.number("offset_scale", self.offset_scale)
         if not self.use_value_proj:
             check_unprojected("value", value_channels, features)
         samples = self.num_heads * sum(self._points())
@@ -74,7 +75,7 @@ class DeformAttention(Layer):
         level_shapes: Sequence[Sequence[int]],
         mask: Array | None,
     ) -> Array:
-        levels, points = _checks.level_shapes(level_shapes), self._points()
+        levels, points = checks.level_shapes(level_shapes), self._points()
         if len(levels) != self.num_levels:
             raise ValueError(f"num_levels is {self.num_levels}, but level_shapes is {levels}.")
         if self.use_value_proj:

@@ -11,12 +11,13 @@ from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
-from jaxdeform import _checks, deform_conv
+from jaxdeform import deform_conv
 from jaxdeform._layers.base import Layer, Param, Parts, Sublayer, lecun_normal, read, zeros
-from jaxdeform._op import Implementation, widen
-from jaxdeform._positions import WindowSampler
-from jaxdeform._sampler import Border
-from jaxdeform._window import Padding, Steps, Window, padding_rule, per_axis, window_size
+from jaxdeform._runtime.op import Implementation, widen
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._sampling.sampler import Border
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import Padding, Steps, Window, padding_rule, per_axis, window_size
 from jaxdeform.points._locate import in_windows
 
 
@@ -44,12 +45,12 @@ class DeformConv(Layer):
     def _parts(self, channels: int, features: int, guide_channels: int) -> Parts:
         size = window_size("kernel_size", self.kernel_size)
         rank, groups = len(size), self.feature_group_count
-        _checks.divides("feature_group_count", groups, channels, "x's channels")
-        _checks.divides("feature_group_count", groups, features, "features")
-        _checks.divides("offset_groups", self.offset_groups, channels, "x's channels")
-        _checks.above_zero("mask_scale", self.mask_scale)
+        checks.divides("feature_group_count", groups, channels, "x's channels")
+        checks.divides("feature_group_count", groups, features, "features")
+        checks.divides("offset_groups", self.offset_groups, channels, "x's channels")
+        checks.above_zero("mask_scale", self.mask_scale)
         if self.max_offset is not None:
-            _checks.above_zero("max_offset", self.max_offset)
+            checks.above_zero("max_offset", self.max_offset)
         predictions = self.offset_groups * math.prod(size) * (rank + bool(self.modulated))
         predictor = {
             "kernel_size": size,
@@ -69,7 +70,7 @@ class DeformConv(Layer):
         self, parts: Any, x: Array, guide: Array | None, base_offset: Array | None
     ) -> Array:
         size = window_size("kernel_size", self.kernel_size)
-        image = _checks.image(x, len(size))[1]
+        image = checks.image(x, len(size))[1]
         window = Window.of(image, size, self.strides, self.padding, self.kernel_dilation)
         if guide is not None and guide.shape[:-1] != x.shape[:-1]:
             raise ValueError(

@@ -9,10 +9,11 @@ from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
-from jaxdeform import _checks, depthwise_conv
+from jaxdeform import depthwise_conv
 from jaxdeform._layers.base import Layer, Param, Parts, lecun_normal, read, zeros
-from jaxdeform._op import Implementation
-from jaxdeform._window import Padding, Steps, window_size
+from jaxdeform._runtime.op import Implementation
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import Padding, Steps, window_size
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -32,7 +33,7 @@ class DepthwiseConv(Layer):
 
     def _parts(self, channels: int) -> Parts:
         size = window_size("kernel_size", self.kernel_size)
-        _checks.positive("channel_multiplier", self.channel_multiplier)
+        checks.positive("channel_multiplier", self.channel_multiplier)
         features = channels * self.channel_multiplier
         return {
             "kernel": Param(self.kernel_init, (*size, 1, features)),

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxdeform import normalize
 from jaxdeform._layers.base import Layer, Param, Parts, read
-from jaxdeform._op import Implementation, widen
+from jaxdeform._runtime.op import Implementation, widen
 
 
 @dataclasses.dataclass(eq=False, repr=False)

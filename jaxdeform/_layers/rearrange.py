@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxdeform import block_expand, block_sequence, upsample_nearest
 from jaxdeform._layers.base import Layer
-from jaxdeform._op import Implementation
-from jaxdeform._ops.block_expand import Order
-from jaxdeform._window import Padding, Steps
+from jaxdeform._ops.block_expand.api import Order
+from jaxdeform._runtime.op import Implementation
+from jaxdeform._shapes.window import Padding, Steps
 
 
 @dataclasses.dataclass(eq=False, repr=False)

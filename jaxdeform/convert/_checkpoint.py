@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdeform._indexing import Shape
+from jaxdeform._shapes.indexing import Shape
 
 Fields = dict[str, Any]
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxdeform import _checks
+from jaxdeform._shapes import checks
 from jaxdeform.convert._checkpoint import Checkpoint
 from jaxdeform.convert._sources import READERS
 
@@ -46,7 +46,7 @@ def from_torch(
       >>> layer.apply(variables, jnp.ones((1, 10, 10, 8))).shape, layer.padding, layer.mask_scale
       ((1, 5, 5, 16), (1, 1), 1.0)
     """
-    _checks.one_of("source", source, list(READERS))
+    checks.one_of("source", source, list(READERS))
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             "state_dict must map names to arrays, as module.state_dict() does, but it is a "

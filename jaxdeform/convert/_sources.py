@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from jaxdeform import linen
-from jaxdeform._indexing import Shape, cdiv
 from jaxdeform._layers.base import Parts, Sublayer
-from jaxdeform._window import per_axis, window_size
+from jaxdeform._shapes.indexing import Shape, cdiv
+from jaxdeform._shapes.window import per_axis, window_size
 from jaxdeform.convert._checkpoint import Checkpoint, Fields
 
 Params = dict[str, Any]

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict
 
 import jaxdeform.nnx
 from jaxdeform import linen
-from jaxdeform._indexing import Shape
+from jaxdeform._shapes.indexing import Shape
 
 
 def to_nnx(layer: nn.Module, variables: Mapping[str, Any]) -> Any:

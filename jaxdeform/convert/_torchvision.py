@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, deform_conv
-from jaxdeform._op import Implementation
+from jaxdeform import deform_conv
+from jaxdeform._runtime.op import Implementation
+from jaxdeform._shapes import checks
 
 
 def deform_conv2d(
@@ -70,7 +71,7 @@ def deform_conv2d(
 
 
 def _channels_last(name: str, array: ArrayLike) -> Array:
-    array = _checks.floating(name, array)
+    array = checks.floating(name, array)
     if array.ndim != 4:
         raise ValueError(f"{name} must have four axes, channels second, but it is {array.shape}.")
     return jnp.moveaxis(array, 1, -1)

@@ -7,7 +7,6 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from jaxdeform import _checks
 from jaxdeform._layers import (
     dcn,
     deform_attention,
@@ -17,6 +16,7 @@ from jaxdeform._layers import (
     rearrange,
 )
 from jaxdeform._layers.base import Param, Parts, Sublayer
+from jaxdeform._shapes import checks
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
 
@@ -69,7 +69,7 @@ class _Module(nnx.Module):
     def _counts(self, *names: str) -> list[int]:
         """These fields, which are numbers of channels."""
         for name in names:
-            _checks.positive(name, getattr(self, name))
+            checks.positive(name, getattr(self, name))
         return [getattr(self, name) for name in names]
 
     def _expect(self, name: str, array: Array, field: str = "in_features") -> None:
@@ -77,7 +77,7 @@ class _Module(nnx.Module):
         if array.shape[-1:] != (channels,):
             raise ValueError(
                 f"{name} must have {channels} channels, as {field} says, but its shape is "
-                f"{array.shape}.{_checks.channels_first(array.shape[1:2] == (channels,))}"
+                f"{array.shape}.{checks.channels_first(array.shape[1:2] == (channels,))}"
             )
 
 
@@ -224,7 +224,7 @@ class Normalize(_Module, normalize.Normalize, _OptionalIn):
         if self.use_scale and rngs is None:
             raise TypeError("use_scale makes a parameter, so it needs rngs.")
         if self.use_scale and not self.channel_shared:
-            _checks.positive("in_features", self.in_features)
+            checks.positive("in_features", self.in_features)
         self._make(self._parts(self.in_features or 1), rngs)
 
     def __call__(self, x: Array) -> Any:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Shape
-from jaxdeform._op import widen
-from jaxdeform._positions import LevelSampler, WindowSampler
-from jaxdeform._sampler import Sampler
+from jaxdeform._runtime.op import widen
+from jaxdeform._sampling.positions import LevelSampler, WindowSampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Shape
 
 
 @jax.tree_util.register_dataclass

@@ -13,8 +13,9 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, linen
-from jaxdeform._window import window_size
+from jaxdeform import linen
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import window_size
 from jaxdeform.convert import to_nnx
 
 _CONV_FIELDS = (
@@ -127,11 +128,11 @@ def flow_to_offset(flow: ArrayLike, kernel_size: Sequence[int], offset_groups: i
       >>> jd.training.flow_to_offset(jnp.array([[[3.0, 1.0]]]), (1, 2)).tolist()
       [[[1.0, 3.0, 1.0, 3.0]]]
     """
-    flow, size = _checks.floating("flow", flow), window_size("kernel_size", kernel_size)
-    _checks.positive("offset_groups", offset_groups)
+    flow, size = checks.floating("flow", flow), window_size("kernel_size", kernel_size)
+    checks.positive("offset_groups", offset_groups)
     rank = len(size)
     if flow.ndim <= rank or flow.shape[-1] != rank:
-        hint = _checks.channels_first(flow.shape[-rank - 1 : -rank] == (rank,))
+        hint = checks.channels_first(flow.shape[-rank - 1 : -rank] == (rank,))
         raise ValueError(
             f"flow must end in {rank} spatial axes and {rank} components, but its shape is "
             f"{flow.shape}.{hint}"

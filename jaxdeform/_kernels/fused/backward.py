@@ -20,7 +20,6 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._indexing import Index, cdiv, unravel
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.fused.corners import Corners, Step, blend_tile, stagger
 from jaxdeform._kernels.fused.dots import point_gradients, row_dots
@@ -30,7 +29,8 @@ from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Planes
 from jaxdeform._kernels.samples import Points
 from jaxdeform._kernels.teams import Team, put_numbers
-from jaxdeform._positions import WindowSampler
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._shapes.indexing import Index, cdiv, unravel
 
 _QUAD = Team(tiles.WIDTH, 4, 4)
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, cdiv, split_index
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import Team, scaled
-from jaxdeform._sampler import Sampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Index, cdiv, split_index
 
 _VECTORS = tiles.SIZE // tiles.WIDTH  # in a chunk
 

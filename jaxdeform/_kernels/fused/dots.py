@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._indexing import Index, total, unravel
 from jaxdeform._kernels import lanes
 from jaxdeform._kernels.buckets import LIGHT
 from jaxdeform._kernels.fused.corners import Slot
@@ -14,7 +13,8 @@ from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.layouts import Planes
 from jaxdeform._kernels.samples import Points, Sample
 from jaxdeform._kernels.teams import repeat, take_numbers
-from jaxdeform._positions import WindowSampler
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._shapes.indexing import Index, total, unravel
 
 
 def row_dots(cotangents: Sequence[Array], slots: Sequence[Slot]) -> list[Array]:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._indexing import Index, cdiv, split_index
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.fused.corners import Corners, Step, blend_tile
 from jaxdeform._kernels.fused.plan import Plan
@@ -19,7 +18,8 @@ from jaxdeform._kernels.fused.stream import Stream
 from jaxdeform._kernels.lanes import Ref
 from jaxdeform._kernels.patches import Patches
 from jaxdeform._kernels.samples import Points
-from jaxdeform._positions import WindowSampler
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._shapes.indexing import Index, cdiv, split_index
 
 # With fewer blocks, half of the GPU would idle while each of them walks the whole window.
 _FEWEST_BLOCKS = 64

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jaxdeform._indexing import cdiv, split_index
 from jaxdeform._kernels import lanes, tiles
 from jaxdeform._kernels.lanes import Ref
+from jaxdeform._shapes.indexing import cdiv, split_index
 
 _MOST_FEATURES = 256  # the widest accumulator that `wgmma` has
 

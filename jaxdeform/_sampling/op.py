@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._indexing import Shape, total
 from jaxdeform._kernels import atomic_scatter, gather, scatter, square_scatter, weighted_sum
 from jaxdeform._kernels.layouts import Columns, Layout, Sums
 from jaxdeform._kernels.samples import Points
-from jaxdeform._op import Op
-from jaxdeform._positions import LevelSampler, WindowSampler
-from jaxdeform._sampler import Sampler
+from jaxdeform._runtime.op import Op
+from jaxdeform._sampling.positions import LevelSampler, WindowSampler
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._shapes.indexing import Shape, total
 
 
 @dataclasses.dataclass(frozen=True)

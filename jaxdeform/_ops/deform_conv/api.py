@@ -11,8 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
-from jaxdeform._indexing import Shape
 from jaxdeform._kernels import gather
 from jaxdeform._kernels.buckets import scratch_per_sample
 from jaxdeform._kernels.fused import backward as fused_backward
@@ -20,12 +18,15 @@ from jaxdeform._kernels.fused import forward as fused_forward
 from jaxdeform._kernels.fused.plan import Plan
 from jaxdeform._kernels.layouts import Columns, Planes
 from jaxdeform._kernels.samples import Points
-from jaxdeform._op import Implementation, Op, add_bias
-from jaxdeform._ops.sampling import SamplingOp, arrange_window, image_gradient
-from jaxdeform._pieces import in_pieces
-from jaxdeform._positions import WindowSampler
-from jaxdeform._sampler import Border
-from jaxdeform._window import Padding, Steps, Window, window_size
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.chunks import in_pieces
+from jaxdeform._runtime.op import Implementation, Op, add_bias
+from jaxdeform._sampling.op import SamplingOp, arrange_window, image_gradient
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._sampling.sampler import Border
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 
 # The columns and the sort of as many whole images as fit in this are in memory at once.
 _SCRATCH_BYTES = 768 * 2**20
@@ -76,23 +77,23 @@ def deform_conv(
       >>> jd.deform_conv(x, jnp.full((4, 1), 0.5), jnp.ones((1, 1, 1))).ravel().tolist()
       [0.5, 1.5, 2.5, 1.5]
     """
-    x, kernel = _checks.floating("x", x), _checks.kernel(kernel)
+    x, kernel = checks.floating("x", x), checks.kernel(kernel)
     *size, group_channels, features = kernel.shape
-    _, image, channels = _checks.image(x, len(size))
+    _, image, channels = checks.image(x, len(size))
     if channels % group_channels or features % (channels // group_channels):
         raise ValueError(
             f"kernel {kernel.shape} takes {group_channels} channels a group. That must divide x's "
             f"{channels} channels, and the number of groups must divide its {features} features. "
-            f"Got x {x.shape}.{_checks.channels_first(x.shape[-len(size) - 1] == group_channels)}"
+            f"Got x {x.shape}.{checks.channels_first(x.shape[-len(size) - 1] == group_channels)}"
         )
     window = Window.of(image, tuple(size), strides, padding, kernel_dilation)
     sampler, groups, offset, mask = _check_samples(window, border, x, offset, mask)
-    _checks.implementation(implementation)
+    checks.implementation(implementation)
     # The kernels are traced late, when a `default_matmul_precision` block may have ended.
     precision = precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
     precision = tuple(precision) if isinstance(precision, list) else precision
     op = DeformConv(sampler, bool(reproducible), groups, channels // group_channels, precision)
-    return _deform_conv(op, implementation, x, offset, kernel, mask, _checks.bias(bias, features))
+    return _deform_conv(op, implementation, x, offset, kernel, mask, checks.bias(bias, features))
 
 
 def deform_im2col(
@@ -125,11 +126,11 @@ def deform_im2col(
       >>> jd.deform_im2col(x, offset, kernel_size=(2,), padding="VALID")[..., 0].tolist()
       [[10.0, 20.0], [30.0, 20.0]]
     """
-    x, size = _checks.floating("x", x), window_size("kernel_size", kernel_size)
-    batch, image, _ = _checks.image(x, len(size))
+    x, size = checks.floating("x", x), window_size("kernel_size", kernel_size)
+    batch, image, _ = checks.image(x, len(size))
     window = Window.of(image, size, strides, padding, kernel_dilation)
     sampler, _, offset, mask = _check_samples(window, border, x, offset, mask)
-    _checks.implementation(implementation)
+    checks.implementation(implementation)
     return _launch.call(
         DeformIm2col(sampler, bool(reproducible)), implementation, len(batch), x, offset, mask
     )[0]
@@ -138,10 +139,10 @@ def deform_im2col(
 def _check_samples(
     window: Window, border: Border, x: Array, offset: ArrayLike, mask: ArrayLike | None
 ) -> tuple[WindowSampler, int, Array, Array | None]:
-    offset = _checks.floating("offset", offset)
-    groups = _checks.offset_groups(window, x, offset, window.taps)
+    offset = checks.floating("offset", offset)
+    groups = checks.offset_groups(window, x, offset, window.taps)
     if mask is not None:
-        mask = _checks.tap_weights("mask", mask, offset, window.rank)
+        mask = checks.tap_weights("mask", mask, offset, window.rank)
     return WindowSampler.over(window, border), groups, offset, mask
 
 

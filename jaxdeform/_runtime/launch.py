@@ -23,10 +23,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxdeform import _partition
 from jaxdeform._kernels import lanes
-from jaxdeform._op import Implementation, Op
-from jaxdeform._pieces import apart, in_pieces
+from jaxdeform._runtime import sharding as _partition
+from jaxdeform._runtime.chunks import apart, in_pieces
+from jaxdeform._runtime.op import Implementation, Op
 
 # Kernels count in int32, and their scratch arrays may be a few times as long as their operands.
 _MOST_ELEMENTS = 2**29

@@ -7,14 +7,15 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
-from jaxdeform._indexing import Shape
 from jaxdeform._kernels.samples import Points
-from jaxdeform._op import Implementation
-from jaxdeform._ops.sampling import SummingOp, arrange_window
-from jaxdeform._positions import WindowSampler
-from jaxdeform._sampler import Border
-from jaxdeform._window import Padding, Steps, Window, window_size
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation
+from jaxdeform._sampling.op import SummingOp, arrange_window
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._sampling.sampler import Border
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 
 
 def deform_aggregate(
@@ -51,14 +52,14 @@ def deform_aggregate(
       >>> jd.deform_aggregate(x, offset, weights)[..., 0].tolist()
       [[4.0, 6.0, 4.0], [6.0, 9.0, 6.0], [4.0, 6.0, 4.0]]
     """
-    x, offset = _checks.floating("x", x), _checks.floating("offset", offset)
+    x, offset = checks.floating("x", x), checks.floating("offset", offset)
     size = window_size("kernel_size", kernel_size)
-    batch, image, _ = _checks.image(x, len(size))
+    batch, image, _ = checks.image(x, len(size))
     window = Window.of(image, size, strides, padding, kernel_dilation)
     sampler = WindowSampler.over(window, border, offset_scale, remove_center)
-    _checks.offset_groups(window, x, offset, sampler.points)
-    weights = _checks.tap_weights("weights", weights, offset, window.rank)
-    _checks.implementation(implementation)
+    checks.offset_groups(window, x, offset, sampler.points)
+    weights = checks.tap_weights("weights", weights, offset, window.rank)
+    checks.implementation(implementation)
     op = DeformAggregate(sampler, bool(reproducible))
     return _launch.call(op, implementation, len(batch), x, offset, weights)[0]
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
 from jaxdeform._kernels import depthwise
-from jaxdeform._op import Implementation, Op, add_bias, widen
-from jaxdeform._window import Padding, Steps, Window
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation, Op, add_bias, widen
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import Padding, Steps, Window
 
 
 def depthwise_conv(
@@ -44,17 +45,17 @@ def depthwise_conv(
       >>> jd.depthwise_conv(x, jnp.ones((2, 1, 2)), padding="CAUSAL").tolist()
       [[1.0, 10.0], [3.0, 30.0], [5.0, 50.0]]
     """
-    x, kernel = _checks.floating("x", x), _checks.kernel(kernel)
+    x, kernel = checks.floating("x", x), checks.kernel(kernel)
     *size, inputs, features = kernel.shape
-    _, image, channels = _checks.image(x, len(size))
+    _, image, channels = checks.image(x, len(size))
     if inputs != 1 or features % channels:
         raise ValueError(
             f"kernel must be (*window, 1, a multiple of x's {channels} channels). Got x {x.shape}, "
-            f"kernel {kernel.shape}.{_checks.channels_first(x.shape[-len(size) - 1] == features)}"
+            f"kernel {kernel.shape}.{checks.channels_first(x.shape[-len(size) - 1] == features)}"
         )
     op = DepthwiseConv(Window.of(image, tuple(size), strides, padding, kernel_dilation))
-    _checks.implementation(implementation)
-    return _depthwise_conv(op, implementation, x, kernel, _checks.bias(bias, features))
+    checks.implementation(implementation)
+    return _depthwise_conv(op, implementation, x, kernel, checks.bias(bias, features))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
-from jaxdeform._indexing import Shape
 from jaxdeform._kernels import blocks as kernels
-from jaxdeform._op import Implementation, Op, widen
-from jaxdeform._window import Padding, Steps, Window, window_size
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation, Op, widen
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 
 Order = Literal["channel", "tap"]
 
@@ -55,7 +56,7 @@ def block_expand(
       [[1, 2], [3, 4], [5, 0]]
     """
     x, block = jnp.asarray(x), window_size("block", block)
-    batch, image, _ = _checks.image(x, len(block))
+    batch, image, _ = checks.image(x, len(block))
     window = Window.of(image, block, strides, padding, kernel_dilation, ceil_mode)
     return _call(BlockExpand, window, order, implementation, batch, x)
 
@@ -92,7 +93,7 @@ def block_sequence(
         order=order,
         implementation=implementation,
     )
-    batch, out, _ = _checks.image(blocks, len(block))
+    batch, out, _ = checks.image(blocks, len(block))
     images = math.prod(batch)
     starts = jnp.arange(images + 1, dtype=jnp.int32) * math.prod(out)
     dims = jnp.broadcast_to(jnp.array(out, jnp.int32), (images, len(out)))
@@ -152,8 +153,8 @@ def _call(
     batch: Shape,
     operand: Array,
 ) -> Array:
-    _checks.one_of("order", order, get_args(Order))
-    _checks.implementation(implementation)
+    checks.one_of("order", order, get_args(Order))
+    checks.implementation(implementation)
     overlap = any(window.covers(axis) > 1 and n > 1 for axis, n in enumerate(window.output))
     if implementation is None and not overlap:
         implementation = "xla"

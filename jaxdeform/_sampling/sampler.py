@@ -16,8 +16,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Index, Shape, every, pick, ravel, starts, unravel
-from jaxdeform._window import LONGEST_AXIS
+from jaxdeform._shapes.indexing import Index, Shape, every, pick, ravel, starts, unravel
+from jaxdeform._shapes.window import LONGEST_AXIS
 
 Border = Literal["zeros", "mmcv", "caffe"]
 

@@ -8,13 +8,14 @@ from typing import Any, Literal, get_args
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
-from jaxdeform._indexing import Shape
 from jaxdeform._kernels.samples import Points
-from jaxdeform._op import Implementation
-from jaxdeform._ops.sampling import SummingOp
-from jaxdeform._positions import LevelSampler
-from jaxdeform._sampler import Border
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation
+from jaxdeform._sampling.op import SummingOp
+from jaxdeform._sampling.positions import LevelSampler
+from jaxdeform._sampling.sampler import Border
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
 
 Method = Literal["bilinear", "discrete"]
 
@@ -52,12 +53,12 @@ def deform_attention(
       >>> jd.deform_attention(value, [(2, 2)], centre, weights).tolist()
       [[1.5]]
     """
-    value, levels = _checks.floating("value", value), _checks.level_shapes(level_shapes)
-    locations = _checks.floating("locations", locations)
-    weights = _checks.floating("weights", weights)
-    _checks.one_of("method", method, get_args(Method))
-    _checks.one_of("border", border, get_args(Border))
-    _checks.implementation(implementation)
+    value, levels = checks.floating("value", value), checks.level_shapes(level_shapes)
+    locations = checks.floating("locations", locations)
+    weights = checks.floating("weights", weights)
+    checks.one_of("method", method, get_args(Method))
+    checks.one_of("border", border, get_args(Border))
+    checks.implementation(implementation)
 
     pixels = sum(map(math.prod, levels))
     if value.ndim < 3 or value.shape[-3] != pixels or 0 in value.shape[-2:]:
@@ -70,7 +71,7 @@ def deform_attention(
         each = max(locations.shape[-2], 1) if locations.ndim > 1 else 1
         counts, tail = (each,) * len(levels), [heads, len(levels), each, 2]
     else:
-        counts = _checks.level_points("points", points, len(levels))
+        counts = checks.level_points("points", points, len(levels))
         tail = [heads, sum(counts), 2]
     if locations.shape[: len(batch)] != batch or list(locations.shape[len(batch) + 1 :]) != tail:
         expected = ", ".join(map(str, [*batch, "queries", *tail]))

@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
-from jaxdeform._indexing import Shape
 from jaxdeform._kernels import upsample
-from jaxdeform._op import Implementation, Op, widen
-from jaxdeform._window import window_size
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation, Op, widen
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import window_size
 
 
 def upsample_nearest(
@@ -39,15 +40,15 @@ def upsample_nearest(
       [0, 0, 1, 1, 2]
     """
     x = jnp.asarray(x)
-    _checks.implementation(implementation)
+    checks.implementation(implementation)
     if factor is not None and size is None:
         factors = window_size("factor", factor if isinstance(factor, Sequence) else [factor] * 2)
-        size = tuple(map(math.prod, zip(_checks.image(x, len(factors))[1], factors, strict=True)))
+        size = tuple(map(math.prod, zip(checks.image(x, len(factors))[1], factors, strict=True)))
     elif size is not None and factor is None:
         size = window_size("size", size)
     else:
         raise ValueError(f"Give either factor or size. Got factor={factor!r}, size={size!r}.")
-    batch, _, _ = _checks.image(x, len(size))
+    batch, _, _ = checks.image(x, len(size))
     return _launch.call(UpsampleNearest(size), implementation or "xla", len(batch), x)[0]
 
 

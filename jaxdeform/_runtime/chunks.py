@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Index, cdiv
+from jaxdeform._shapes.indexing import Index, cdiv
 
 _ALIGNMENT = 256  # bytes
 

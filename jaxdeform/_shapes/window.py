@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._indexing import Shape, cdiv, split_index
+from jaxdeform._shapes.indexing import Shape, cdiv, split_index
 
 Steps = int | Sequence[int] | None
 Padding = str | int | Sequence[int | tuple[int, int]]

@@ -10,8 +10,8 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxdeform._indexing import Shape
-from jaxdeform._window import Window, is_int
+from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import Window, is_int
 
 
 def one_of(name: str, value: Any, options: Sequence[Any]) -> None:

@@ -8,10 +8,10 @@ from typing import Any, Literal, get_args
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform import _checks
-from jaxdeform._indexing import pick, starts, unravel
-from jaxdeform._sampler import Axis, Border, Sampler, bounded, split
-from jaxdeform._window import Window
+from jaxdeform._sampling.sampler import Axis, Border, Sampler, bounded, split
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import pick, starts, unravel
+from jaxdeform._shapes.window import Window
 
 PaddingMode = Literal["zeros", "border", "reflection"]
 
@@ -28,7 +28,7 @@ class WindowSampler(Sampler):
     def over(
         cls, window: Window, border: Border, scale: float = 1.0, remove_center: bool = False
     ) -> "WindowSampler":
-        _checks.one_of("border", border, get_args(Border))
+        checks.one_of("border", border, get_args(Border))
         if remove_center and (window.taps % 2 == 0 or window.taps == 1):
             raise ValueError(
                 f"remove_center needs odd sizes and more than one tap, but kernel_size is "
@@ -36,7 +36,7 @@ class WindowSampler(Sampler):
             )
         if math.prod(window.output) >= 2**31:
             raise ValueError(f"An output must have fewer than 2**31 pixels, not {window.output}.")
-        scale = _checks.number("offset_scale", scale)
+        scale = checks.number("offset_scale", scale)
         return cls((window.image,), border, True, window, scale, bool(remove_center))
 
     @property

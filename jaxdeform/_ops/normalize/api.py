@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
 from jaxdeform._kernels import rowwise
-from jaxdeform._op import Implementation, Op, widen
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation, Op, widen
+from jaxdeform._shapes import checks
 
 _EPSILON = {1: 1e-6, 2: 1e-12}
 
@@ -49,14 +50,14 @@ def normalize(
       >>> y.tolist(), norm.tolist()
       ([0.75, -0.25], [4.0])
     """
-    x = _checks.floating("x", x)
-    _checks.one_of("ord", ord, tuple(_EPSILON))
-    _checks.implementation(implementation)
-    epsilon = _EPSILON[ord] if epsilon is None else _checks.number("epsilon", epsilon)
+    x = checks.floating("x", x)
+    checks.one_of("ord", ord, tuple(_EPSILON))
+    checks.implementation(implementation)
+    epsilon = _EPSILON[ord] if epsilon is None else checks.number("epsilon", epsilon)
     if epsilon < 0:
         raise ValueError(f"epsilon must not be negative, but it is {epsilon}.")
     op = Normalize(ord, epsilon, bool(return_norm), bool(fix_gradient), bool(bp_norm))
-    y, *norm = _normalize(op, implementation or "xla", _checks.axes(axis, x), x)
+    y, *norm = _normalize(op, implementation or "xla", checks.axes(axis, x), x)
     return (y, *norm) if return_norm else y
 
 

@@ -7,12 +7,13 @@ from typing import Any, Literal, get_args
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform import _checks, _launch
-from jaxdeform._indexing import Shape
 from jaxdeform._kernels.samples import Points
-from jaxdeform._op import Implementation
-from jaxdeform._ops.sampling import SamplingOp
-from jaxdeform._positions import GridSampler, PaddingMode
+from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.op import Implementation
+from jaxdeform._sampling.op import SamplingOp
+from jaxdeform._sampling.positions import GridSampler, PaddingMode
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
 
 Mode = Literal["bilinear", "nearest"]
 
@@ -47,13 +48,13 @@ def grid_sample(
       >>> jd.grid_sample(x, grid, align_corners=True).ravel().tolist()
       [1.5, 1.0]
     """
-    x, grid = _checks.floating("x", x), _checks.floating("grid", grid)
-    _checks.one_of("mode", mode, get_args(Mode))
-    _checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
-    _checks.implementation(implementation)
+    x, grid = checks.floating("x", x), checks.floating("grid", grid)
+    checks.one_of("mode", mode, get_args(Mode))
+    checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
+    checks.implementation(implementation)
     if grid.shape[-1:] not in ((2,), (3,)):
         raise ValueError(f"grid must end in an axis of 2 or 3, but its shape is {grid.shape}.")
-    batch, image, _ = _checks.image(x, grid.shape[-1])
+    batch, image, _ = checks.image(x, grid.shape[-1])
     if grid.ndim != x.ndim or grid.shape[: len(batch)] != batch:
         raise ValueError(
             f"grid must have x's batch axes {batch}, then {len(image)} output axes, then the "

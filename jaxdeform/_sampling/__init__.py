@@ -1,0 +1,1 @@
+"""What the ops that sample share: positions, corners, border rules, and the kernels over them."""

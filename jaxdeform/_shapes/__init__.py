@@ -1,0 +1,1 @@
+"""Windows, index arithmetic and argument checks."""
