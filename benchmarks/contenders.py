@@ -13,8 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdeform._kernels import atomic_scatter
-
 Arrays = Mapping[str, Array]
 # A peer is to be beaten. A limit computes something cheaper, so its result is not checked.
 Role = Literal["ours", "peer", "limit", "other"]
@@ -146,7 +144,7 @@ class Problem:
 def with_atomics(op: Callable[..., Array], depth: int) -> dict[str, Jax | Torch]:
     """`reproducible=False`, if that changes the route for groups of `depth` channels."""
     atomics = Jax("other", functools.partial(op, reproducible=False))
-    return {"with atomics": atomics} if atomic_scatter.is_faster(depth) else {}
+    return {"with atomics": atomics} if depth <= 8 else {}
 
 
 def with_torch_positions(

@@ -30,11 +30,11 @@ class Result:
 
 
 def prepare(
-    problem: Problem, dtype: str, roles: Collection[Role]
+    problem: Problem, dtype: str, roles: Collection[Role], kernels: Any = "pallas"
 ) -> Callable[[], dict[str, Result]]:
     """Compiles and checks ours, and the others in these `roles`. Call the result to time them."""
     contenders: dict[str, Jax | Torch] = {
-        "jaxdeform": Jax("ours", functools.partial(problem.op, implementation="pallas")),
+        "jaxdeform": Jax("ours", functools.partial(problem.op, implementation=kernels)),
         **{name: other for name, other in problem.others.items() if other.role in roles},
     }
     y = jax.eval_shape(problem.op, **problem.arrays)

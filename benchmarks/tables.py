@@ -16,7 +16,8 @@ from benchmarks import (
     stress,
 )
 from benchmarks.contenders import Role
-from jaxdeform._kernels import lanes
+from jaxdeform._runtime.device import default_device
+from jaxdeform._runtime.op import Kernels
 
 EACH_OP: dict[str, dict[str, Any]] = {
     "deform_conv": deform_conv.CASES,
@@ -58,12 +59,12 @@ class Task(NamedTuple):
 
     def prepare(self) -> Callable[[], Mapping[str, Any]]:
         """Compiles and checks. Call the result to measure."""
-        if route := self.capability:
-            lanes.capability = lambda: tuple(map(int, route.split(".")))  # type: ignore[assignment, return-value]
+        device = default_device()
+        kernels = Kernels(device.posing_as(self.capability) if self.capability else device)
         case = CASES[self.op][self.case]
         if self.op == "steps":
             return case.prepare(self.dtype)
-        return measure.prepare(case.problem(self.dtype), self.dtype, self.roles)
+        return measure.prepare(case.problem(self.dtype), self.dtype, self.roles, kernels)
 
 
 @dataclasses.dataclass(frozen=True)

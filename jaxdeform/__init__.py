@@ -6,7 +6,8 @@ import types as _types
 from jaxdeform._ops.block_expand.api import block_expand, block_sequence, block_shrink
 from jaxdeform._ops.deform_aggregate.api import deform_aggregate
 from jaxdeform._ops.deform_attention.api import deform_attention
-from jaxdeform._ops.deform_conv.api import deform_conv, deform_im2col
+from jaxdeform._ops.deform_conv.api import deform_conv
+from jaxdeform._ops.deform_im2col.api import deform_im2col
 from jaxdeform._ops.depthwise_conv.api import depthwise_conv
 from jaxdeform._ops.grid_sample.api import grid_sample
 from jaxdeform._ops.normalize.api import normalize

@@ -1,8 +1,10 @@
-"""Reports what runs on this machine, and checks every kernel against XLA."""
+"""Reports what runs on this machine and on which routes, and checks every kernel against XLA."""
 
 import functools
 import importlib.metadata
+import pprint
 import sys
+import textwrap
 from typing import Any
 
 import jax
@@ -11,7 +13,10 @@ import numpy as np
 
 import jaxdeform
 from jaxdeform._examples import EXAMPLES, Example
-from jaxdeform._runtime import launch as _launch
+from jaxdeform._runtime.device import H100, Device, default_device, default_gpu
+from jaxdeform._runtime.lowering import why_no_kernels
+from jaxdeform._runtime.routes import configs
+from jaxdeform._shapes.indexing import Shape
 
 _LIMITS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
 _BATCH = (4099,)  # ragged, and large enough for the kernels that only large inputs take
@@ -27,9 +32,14 @@ def _default(example: Example) -> str:
     return "pallas" if "mosaic_gpu" in text else "xla"
 
 
-def _error(example: Example, dtype: str) -> float:
+def _config(example: Example, device: Device) -> Any:
+    kernels = functools.partial(example, implementation="pallas")
+    return configs(device, kernels, example.arrays(_BATCH, jnp.bfloat16))[0]
+
+
+def _error(example: Example, dtype: str, batch: Shape = _BATCH) -> float:
     """The largest relative error of the kernels' output and gradients."""
-    arrays = example.arrays(_BATCH, jnp.dtype(dtype))
+    arrays = example.arrays(batch, jnp.dtype(dtype))
     y = jax.eval_shape(example, arrays)
     inputs = arrays, np.random.default_rng(1).standard_normal(y.shape).astype(y.dtype)
     wide = functools.partial(jax.tree.map, lambda a: np.asarray(a, np.float32))
@@ -47,10 +57,15 @@ def _main() -> int:
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "flax")]
     print(f"jaxdeform {jaxdeform.__version__}", *versions, sep=", ")
     print(f"{device.device_kind} ({' '.join(device.client.platform_version.split())})")
-    is_cuda = "cuda" in device.client.platform_version.lower()
-    reason = _launch.obstacle("cuda" if is_cuda else device.platform, [])
+    reason = why_no_kernels("cuda" if default_gpu() else device.platform, default_device())
     if reason:
         print(f"The kernels cannot run here: {reason}.")
+
+    print(f"\nEach example's kernels in bfloat16, on {'an H100' if reason else 'this card'}:")
+    for example in EXAMPLES:
+        config = pprint.pformat(_config(example, H100 if reason else default_device()), width=96)
+        print(f"\n{example.op.__name__} of {_BATCH[0]} x {dict(example.shapes)}")
+        print(textwrap.indent(config, "    "))
 
     print(f"\n{'op':18}{'default':9}{'' if reason else 'error in ' + ', '.join(_LIMITS)}")
     failures = 0

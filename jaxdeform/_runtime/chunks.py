@@ -1,4 +1,4 @@
-"""Runs a function on an axis piece by piece, to bound its memory or its indices."""
+"""Runs a function on an axis chunk by chunk, to bound its memory or its indices."""
 
 import math
 from collections.abc import Callable
@@ -8,43 +8,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._shapes.indexing import Index, cdiv
-
-_ALIGNMENT = 256  # bytes
-
-
-def apart(arrays: Any) -> Any:
-    """Gives each array of a pytree a buffer of its own.
-
-    Mosaic refuses a buffer that is not aligned. XLA would pass a slice without copying it, or write
-    a result straight into one, wherever that slice starts. Each array has a barrier to itself,
-    since XLA logs a warning for one around several results.
-    """
-    return jax.tree.map(lax.optimization_barrier, arrays)
+from jaxdeform._mosaic.buffers import ALIGNMENT, own_buffers
+from jaxdeform._shapes.indexing import Index, even_part
 
 
-def in_pieces(
+def in_chunks(
     function: Callable[[Array | None, Any], tuple[Any, Any]], arrays: Any, axis: int, most: int
 ) -> tuple[Any, Any]:
-    """Calls `function(first, piece)` on even pieces of a pytree, none longer than `most`.
+    """Calls `function(first, chunk)` on even chunks of a pytree, none longer than `most`.
 
-    `first` is where the piece starts, or None if it is the whole. `function` returns two pytrees:
-    the pieces of the first are joined along `axis`, and those of the second are summed in order.
+    `first` is where the chunk starts, or None if it is the whole. `function` returns two pytrees:
+    the chunks of the first are joined along `axis`, and those of the second are summed in order.
     """
     length = jax.tree.leaves(arrays)[0].shape[axis]
     if length <= most:
         return function(None, arrays)
-    size = cdiv(length, cdiv(length, max(most, 1)))
+    size = even_part(length, max(most, 1))
 
     def aligned(part: Array) -> Array:
         step = math.prod(part.shape[axis + 1 :]) * part.dtype.itemsize
-        return apart(part) if step % _ALIGNMENT else part
+        return own_buffers(part) if step % ALIGNMENT else part
 
     def apply(first: Index, size: int) -> tuple[Any, Any]:
-        piece = jax.tree.map(
+        chunk = jax.tree.map(
             lambda a: aligned(lax.dynamic_slice_in_dim(a, first, size, axis)), arrays
         )
-        return function(jnp.asarray(first, jnp.int32), piece)
+        return function(jnp.asarray(first, jnp.int32), chunk)
 
     def add(results: tuple[Any, Any], first: Index, size: int) -> tuple[Any, Any]:
         def insert(whole: Array, part: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What an op provides."""
+"""What an op provides, and how a caller says which implementation of it to run."""
 
 import abc
 import dataclasses
@@ -9,40 +9,73 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdeform._runtime.device import Device
+from jaxdeform._shapes import checks
+
 Implementation = Literal["pallas", "xla"] | None
+Spec = jax.ShapeDtypeStruct
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """A private `implementation`, for the tests and the benchmark: "pallas", on a route of choice.
+
+    Attributes:
+      device: the card whose route to take, in place of the one that runs it.
+      config: the route itself, in place of what `select` would give.
+      max_elements: a batch goes in chunks whose arrays have no more. Kernels count in int32, and
+        their scratch may be a few times as long as their operands.
+    """
+
+    device: Device | None = None
+    config: Any = None
+    max_elements: int = 2**29
+
+
+def check_implementation(value: Any) -> None:
+    if not isinstance(value, Kernels):
+        checks.one_of("implementation", value, (None, "pallas", "xla"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Op(abc.ABC):
     """An op's options, its definition and its kernels.
 
-    Operands hold a batch of examples, except those whose positions are in `weights`.
+    Each operand holds a batch of examples, except the `parameters`, which all examples share.
     """
 
     name: ClassVar[str]
-    weights: ClassVar[tuple[int, ...]] = ()
-    # Whether `xla` is run again in the backward pass, so that only its inputs are saved. That
-    # stops XLA from fusing it with its neighbours, so an op with little to save says no.
+    parameters: ClassVar[tuple[int, ...]] = ()  # their positions among the operands
+    # Whether `reference` is run again in the backward pass, so that only its inputs are saved.
+    # That stops XLA from fusing it with its neighbours, so an op with little to save says no.
     recomputes: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def xla(self, *operands: Any) -> Sequence[Array]:
+    def reference(self, *operands: Any) -> Sequence[Array]:
         """The outputs for one example, in `jax.numpy`. This is the specification."""
 
     @abc.abstractmethod
-    def forward(self, *operands: Any) -> Sequence[Array]:
-        """The outputs, by the kernels, for operands with one batch axis. `launch` reshapes them."""
+    def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Any:
+        """The `Config` for operands with one batch axis, whose gradients may be `wanted`."""
+
+    @abc.abstractmethod
+    def forward(self, config: Any, *operands: Any) -> Sequence[Array]:
+        """The outputs, by the kernels, for operands with one batch axis. Any shape will do."""
 
     @abc.abstractmethod
     def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
+        self,
+        config: Any,
+        wanted: Sequence[bool],
+        operands: Sequence[Array],
+        cotangents: Sequence[Array],
     ) -> Sequence[Array | None]:
-        """A gradient for each operand that is `wanted`, by the kernels. Weights' are float32."""
+        """A gradient for each `wanted` operand, by the kernels. A parameter's is float32."""
 
-    def batched_xla(self, batch_axes: int, *operands: Array) -> list[Array]:
-        """`xla` over leading axes."""
-        function = self.xla
-        in_axes = tuple(None if i in self.weights else 0 for i in range(len(operands)))
+    def batched_reference(self, batch_axes: int, *operands: Array) -> list[Array]:
+        """`reference` over leading axes."""
+        function = self.reference
+        in_axes = tuple(None if i in self.parameters else 0 for i in range(len(operands)))
         for _ in range(batch_axes):
             function = jax.vmap(function, in_axes)
         return list((jax.checkpoint(function) if self.recomputes else function)(*operands))

@@ -3,20 +3,21 @@
 A kernel is opaque to XLA, which would otherwise gather a sharded batch onto every device.
 """
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax._src import dispatch
+from jax._src import config, dispatch
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 Function = Callable[..., Sequence[Array]]
-Spec = list[tuple[str, ...]]  # the mesh axes of each leading axis
+MeshAxes = list[tuple[str, ...]]  # the mesh axes of each leading axis
 
 
 def needs_devices(primitive: Primitive) -> None:
@@ -27,6 +28,20 @@ def needs_devices(primitive: Primitive) -> None:
 def spans_devices(ctx: Any) -> bool:
     """Whether a lowering is for several devices, and not already for one shard of them."""
     return len(getattr(ctx.module_context.axis_context, "device_assignment", None) or ()) > 1
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """For tracing on plain arrays, whatever mesh or `shard_map` the caller is in."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
+        yield
+
+
+def vary_together(arrays: Sequence[Array]) -> list[Array]:
+    """Under `shard_map`, makes parameters vary as the batch does, so JAX sums their gradients."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    return [lax.pcast(a, m, to="varying") if m else a for a, m in zip(arrays, missing, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +91,14 @@ class Shardable:
         partitioned.def_partition(partition, sharding_rule=rule)
         return partitioned(*arrays)
 
-    def _spec(self, mesh: Any, arrays: Sequence[Any]) -> Spec:
+    def _spec(self, mesh: Any, arrays: Sequence[Any]) -> MeshAxes:
         """That of the input which is sharded most."""
         leading = self.inputs[0]
         full = [array for array, count in zip(arrays, self.inputs, strict=True) if count == leading]
         specs = [_leading_spec(mesh, array, leading) for array in full]
         return max(specs, key=lambda spec: sum(map(len, spec)))
 
-    def _on_shard(self, spec: Spec) -> Function:
+    def _on_shard(self, spec: MeshAxes) -> Function:
         def on_shard(*shards: Array) -> list[Array]:
             summed = [sum(spec[count:], ()) for count in self.outputs]
             parts = zip(self.function(*shards), summed, strict=True)
@@ -92,7 +107,7 @@ class Shardable:
         return on_shard
 
 
-def _leading_spec(mesh: Any, array: Any, leading: int) -> Spec:
+def _leading_spec(mesh: Any, array: Any, leading: int) -> MeshAxes:
     """An axis that its devices do not divide counts as whole, since its shards would be padded."""
     entries = [*getattr(array.sharding, "spec", ()), *[None] * leading][:leading]
     spec = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
@@ -102,7 +117,7 @@ def _leading_spec(mesh: Any, array: Any, leading: int) -> Spec:
     ]
 
 
-def _prefixes(spec: Spec, counts: Sequence[int]) -> list[PartitionSpec]:
+def _prefixes(spec: MeshAxes, counts: Sequence[int]) -> list[PartitionSpec]:
     return [PartitionSpec(*(names or None for names in spec[:count])) for count in counts]
 
 

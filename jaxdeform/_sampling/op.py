@@ -1,4 +1,4 @@
-"""What the sampling ops share. Each only arranges its operands, and names its output's shape."""
+"""The passes that the sampling ops share. Each op arranges its operands, and picks a `Config`."""
 
 import abc
 import dataclasses
@@ -6,22 +6,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 from jax import Array
-from jax.typing import DTypeLike
 
-from jaxdeform._kernels import atomic_scatter, gather, scatter, square_scatter, weighted_sum
-from jaxdeform._kernels.layouts import Columns, Layout, Sums
-from jaxdeform._kernels.samples import Points
-from jaxdeform._runtime.op import Op
-from jaxdeform._sampling.positions import LevelSampler, WindowSampler
+from jaxdeform._runtime.device import Device
+from jaxdeform._runtime.op import Op, Spec
+from jaxdeform._sampling import gather, reference, weighted_sum
+from jaxdeform._sampling.config import Config
+from jaxdeform._sampling.image_gradient import image_gradient
+from jaxdeform._sampling.layouts import Columns, Layout, Sums
+from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Sampler
-from jaxdeform._shapes.indexing import Shape, total
+from jaxdeform._sampling.samples import Points
+from jaxdeform._shapes.indexing import Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class SamplingOp(Op):
-    """Returns every sample, point by point. Operands are the image, coordinates and any weights."""
+    """Operands are the image, coordinates and any weights. A subclass says what is returned."""
 
     sampler: Sampler
     reproducible: bool
@@ -34,75 +36,81 @@ class SamplingOp(Op):
     def output_shape(self, x: Array, coordinates: Array, *weights: Array) -> Shape:
         """For one example."""
 
-    def xla(self, *operands: Array) -> list[Array]:
-        x, points = self.arrange(*operands)
-        samples = self.sampler.sample(x, points.coordinates, points.weights)
-        return [self._combine(samples).astype(x.dtype).reshape(self.output_shape(*operands))]
+    @abc.abstractmethod
+    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
+        """`select`, for the types that `arrange` gives."""
 
-    def forward(self, *operands: Array) -> list[Array]:
+    @abc.abstractmethod
+    def combine(self, samples: Array) -> Array:
+        """The output, from what `reference.sample` returns."""
+
+    @abc.abstractmethod
+    def layout(self, x: Array) -> Layout: ...
+
+    @abc.abstractmethod
+    def point_gradients(self, config: Any, x: Array, points: Points, dy: Array) -> Points: ...
+
+    def reference(self, *operands: Array) -> list[Array]:
         x, points = self.arrange(*operands)
-        return [gather.columns(self.sampler, x, points, _columns(x))]
+        samples = reference.sample(self.sampler, x, points.coordinates, points.weights)
+        return [self.combine(samples).astype(x.dtype).reshape(self.output_shape(*operands))]
+
+    def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
+        x, points = jax.eval_shape(self.arrange, *operands)
+        return self.select_arranged(x, points, device)
 
     def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
+        self,
+        config: Config,
+        wanted: Sequence[bool],
+        operands: Sequence[Array],
+        cotangents: Sequence[Array],
     ) -> list[Array | None]:
-        (x, points), (cotangent,) = self.arrange(*operands), cotangents
+        (x, points), (dy,) = self.arrange(*operands), cotangents
         dx, dpoints = None, Points(None, None)
         if wanted[0]:
-            task = self.sampler, x, points, self._layout(x), cotangent
-            dx = image_gradient(*task, x.dtype, self.reproducible)
+            like = Spec.like(x)
+            dx = image_gradient(
+                config.image_gradient, self.sampler, like, points, self.layout(x), dy
+            )
         if any(wanted[1:]):
-            dpoints = self._point_gradients(x, points, cotangent)
+            dpoints = self.point_gradients(config.samples, x, points, dy)
         return [dx, dpoints.coordinates, dpoints.weights]
 
-    def _combine(self, samples: Array) -> Array:
+
+@dataclasses.dataclass(frozen=True)
+class GatheringOp(SamplingOp):
+    """Returns every sample, point by point."""
+
+    def combine(self, samples: Array) -> Array:
         return samples.swapaxes(1, 2)
 
-    def _layout(self, x: Array) -> Layout:
-        return _columns(x)
+    def layout(self, x: Array) -> Columns:
+        return Columns(x.shape[-2] * x.shape[-1])
 
-    def _point_gradients(self, x: Array, points: Points, cotangent: Array) -> Points:
-        return gather.point_gradients(self.sampler, x, points, _columns(x), cotangent)[0]
+    def forward(self, config: Any, *operands: Array) -> list[Array]:
+        x, points = self.arrange(*operands)
+        return [gather.columns(config.samples, self.sampler, x, points, self.layout(x))]
+
+    def point_gradients(self, config: Any, x: Array, points: Points, dy: Array) -> Points:
+        return gather.point_gradients(config, self.sampler, x, points, self.layout(x), dy)[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class SummingOp(SamplingOp):
     """Returns the sum of each query's samples."""
 
-    def query_grid(self, points: Points) -> Shape:
-        """How the queries lie, so that the kernels can take neighbours together."""
-        return points.shape[1:2]
+    def combine(self, samples: Array) -> Array:
+        return reference.sum_points(samples)
 
-    def forward(self, *operands: Array) -> list[Array]:
-        x, points = self.arrange(*operands)
-        return [weighted_sum.weighted_sum(self.sampler, x, points, self.query_grid(points))]
-
-    def _combine(self, samples: Array) -> Array:
-        # XLA's GPU code for a long reduction over gathers is many times slower than for additions.
-        return total(jnp.unstack(samples, axis=2)) if samples.shape[2] <= 64 else samples.sum(2)
-
-    def _layout(self, x: Array) -> Layout:
+    def layout(self, x: Array) -> Sums:
         return Sums(x.shape[-1])
 
-    def _point_gradients(self, x: Array, points: Points, cotangent: Array) -> Points:
-        grid = self.query_grid(points)
-        return weighted_sum.point_gradients(self.sampler, x, points, grid, cotangent)
+    def forward(self, config: Any, *operands: Array) -> list[Array]:
+        return [weighted_sum.sums(config.samples, self.sampler, *self.arrange(*operands))]
 
-
-def image_gradient(
-    sampler: Sampler,
-    x: Array,
-    points: Points,
-    layout: Layout,
-    cotangent: Array,
-    dtype: DTypeLike,
-    reproducible: bool,
-) -> Array:
-    if not reproducible and atomic_scatter.is_faster(x.shape[-1]):
-        return atomic_scatter.image_gradient(sampler, x, points, layout, cotangent).astype(dtype)
-    if isinstance(sampler, LevelSampler) and square_scatter.is_faster(sampler, x, points):
-        return square_scatter.image_gradient(sampler, x, points, cotangent)
-    return scatter.image_gradient(sampler, x, points, layout, cotangent, dtype)
+    def point_gradients(self, config: Any, x: Array, points: Points, dy: Array) -> Points:
+        return weighted_sum.point_gradients(config, self.sampler, x, points, dy)
 
 
 def arrange_window(
@@ -114,7 +122,3 @@ def arrange_window(
     weights = None if weights is None else weights.reshape(shape)
     x = x.reshape(*batch, sampler.pixels, groups, -1)
     return x, Points(offset.reshape(*shape, sampler.rank), weights)
-
-
-def _columns(x: Array) -> Columns:
-    return Columns(x.shape[-2] * x.shape[-1], blocks=1)

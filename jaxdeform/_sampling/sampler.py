@@ -1,7 +1,7 @@
 """Linear sampling: corners, border rules and slopes, for every op that samples.
 
 All of it is elementwise, so the XLA definitions and the kernels run the same lines. An op brings
-a `Sampler` from `_positions.py`, which says where its samples fall.
+a `Sampler` from `positions.py`, which says where its samples fall.
 """
 
 import abc
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdeform._shapes.indexing import Index, Shape, every, pick, ravel, starts, unravel
 from jaxdeform._shapes.window import LONGEST_AXIS
@@ -47,8 +47,8 @@ def split(position: Array) -> tuple[Array, Array]:
     return whole, position - whole.astype(position.dtype)
 
 
-def corner_weight(corner: Index, fractions: Sequence[Array], scale: Array) -> Array:
-    """`Stencil.weights(scale)[corner]`, for a corner's number that may be known only as it runs."""
+def coefficient(corner: Index, fractions: Sequence[Array], scale: Array) -> Array:
+    """`Stencil.coefficients(scale)[corner]`, for a `corner` that may be known only as it runs."""
     for bit, fraction in enumerate(reversed(fractions)):
         scale *= jnp.where(corner & (1 << bit) == 0, 1 - fraction, fraction)
     return scale
@@ -70,11 +70,12 @@ class Stencil:
         low = self.first_pixel + ravel([axis.low for axis in self.axes], sizes)
         return [(low + ravel(corner, sizes), self._inside(corner)) for corner in self.corners]
 
-    def weights(self, scale: Any = 1.0) -> list[Array]:
+    def coefficients(self, scale: Any = 1.0) -> list[Array]:
+        """What each corner is multiplied by."""
         return self._products(scale, [(1 - axis.fraction, axis.fraction) for axis in self.axes])
 
     def slopes(self, along: int, scale: Any = 1.0) -> list[Array]:
-        """The derivatives of `weights` to one coordinate."""
+        """The derivatives of `coefficients` to one coordinate."""
         factors: list[Any] = [(1 - axis.fraction, axis.fraction) for axis in self.axes]
         factors[along] = (-self.axes[along].slope, self.axes[along].slope)
         return self._products(scale, factors)
@@ -173,43 +174,6 @@ class Sampler(abc.ABC):
             flat = here(self._first_cells[:-1]) + ravel(cell, [size + 1 for size in image])
             cells.append((flat, ravel(corner, (2,) * self.rank)))
         return cells
-
-    def sample(self, x: Array, coordinates: Array, weights: Array | None) -> Array:
-        """The XLA definition, in float32 at least.
-
-        Args:
-          x: `(pixels, groups, depth)`.
-          coordinates: `(queries, groups, points, rank)`.
-          weights: `(queries, groups, points)`.
-
-        Returns:
-          `(queries, groups, points, depth)`.
-        """
-        arrays = [array for array in (x, coordinates, weights) if array is not None]
-        dtype = jnp.float64 if any(a.dtype == jnp.float64 for a in arrays) else jnp.float32
-        # Widened before the gather, so that its transpose sums in float32.
-        x, coordinates = x.astype(dtype), coordinates.astype(dtype)
-        query, group, point = (
-            lax.broadcasted_iota(jnp.int32, coordinates.shape[:3], axis) for axis in range(3)
-        )
-        stencil = self.locate(query, point, jnp.unstack(lax.stop_gradient(coordinates), axis=-1))
-
-        # Zeros with a derivative of one: they give autodiff the slopes that the kernels use.
-        finite = jnp.where(jnp.isinf(coordinates), 0, coordinates)
-        nudges = self.reorder(jnp.unstack(finite - lax.stop_gradient(finite), axis=-1))
-        axes = [
-            axis._replace(fraction=axis.fraction + axis.slope * nudge)
-            for axis, nudge in zip(stencil.axes, nudges, strict=True)
-        ]
-        scale = 1.0 if weights is None else weights.astype(dtype)
-        shares = dataclasses.replace(stencil, axes=axes).weights(scale)
-
-        total: Any = 0
-        for (pixel, inside), share in zip(stencil.pixels(), shares, strict=True):
-            rows = x.at[jnp.where(inside, pixel, self.pixels), group]
-            values = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            total += values * share[..., None]
-        return total
 
     @property
     def _first_pixels(self) -> list[int]:

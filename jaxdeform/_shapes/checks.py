@@ -19,10 +19,6 @@ def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
 
 
-def implementation(value: Any) -> None:
-    one_of("implementation", value, (None, "pallas", "xla"))
-
-
 def positive(name: str, value: Any) -> None:
     if not is_int(value) or value < 1:
         raise ValueError(f"{name} must be a positive int, but it is {value!r}.")

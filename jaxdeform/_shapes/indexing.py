@@ -17,6 +17,11 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_part(whole: int, most: int) -> int:
+    """The size of the fewest equal parts, none over `most`, that cover `whole`."""
+    return cdiv(whole, cdiv(whole, most))
+
+
 def split_index(index: Array, size: Index) -> tuple[Array, Array]:
     """`divmod` of an index that is not negative. Unsigned, it needs the fewest instructions."""
     unsigned = jnp.dtype(f"u{index.dtype.itemsize}")

@@ -1,0 +1,1 @@
+"""Windows as rows: PaddlePaddle's BlockExpand, its sequence form, and its transpose."""

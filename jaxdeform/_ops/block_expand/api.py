@@ -1,27 +1,22 @@
-"""Windows as rows: PaddlePaddle's BlockExpand, its sequence form, and its transpose."""
+"""`block_expand` and its relatives: their documentation, and the checks of their arguments."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdeform._kernels import blocks as kernels
-from jaxdeform._runtime import launch as _launch
-from jaxdeform._runtime.op import Implementation, Op, widen
+from jaxdeform._ops.block_expand.config import default
+from jaxdeform._ops.block_expand.op import BlockExpand, BlockShrink
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 
 Order = Literal["channel", "tap"]
-
-# XLA runs a stack of slices faster than a gather, but takes long to compile many, and can
-# fail to compile a strided one that feeds a matrix product on a GPU.
-_MOST_SLICES = 32
 
 
 def block_expand(
@@ -146,7 +141,7 @@ def block_shrink(
 
 
 def _call(
-    op: type["_BlockOp"],
+    op: type[BlockExpand | BlockShrink],
     window: Window,
     order: Order,
     implementation: Implementation,
@@ -154,79 +149,6 @@ def _call(
     operand: Array,
 ) -> Array:
     checks.one_of("order", order, get_args(Order))
-    checks.implementation(implementation)
-    overlap = any(window.covers(axis) > 1 and n > 1 for axis, n in enumerate(window.output))
-    if implementation is None and not overlap:
-        implementation = "xla"
-    return _launch.call(op(window, order == "channel"), implementation, len(batch), operand)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _BlockOp(Op):
-    window: Window
-    by_channel: bool
-
-    recomputes = False
-
-    def expand(self, x: Array) -> Array:
-        window = self.window
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(*pads, 0) for pads in (*window.padding, (0, 0))])
-        # From the last axis to the first, each becomes two: (output, tap).
-        for axis in reversed(range(window.rank)):
-            out, size, stride = window.output[axis], window.size[axis], window.strides[axis]
-            if stride == size == window.extent[axis]:
-                x = lax.slice_in_dim(x, 0, out * size, axis=axis)
-                x = x.reshape(*x.shape[:axis], out, size, *x.shape[axis + 1 :])
-            elif size > _MOST_SLICES or (stride > 1 and out > 1):
-                x = jnp.take(x, _pixels(window, axis), axis, mode="clip")
-            else:
-                firsts = range(0, window.extent[axis], window.dilation[axis])
-                taps = [lax.slice_in_dim(x, i, i + out, axis=axis) for i in firsts]
-                x = jnp.stack(taps, axis + 1)
-        outputs, channel = range(0, x.ndim - 1, 2), x.ndim - 1
-        row = (
-            [channel, *range(1, channel, 2)]
-            if self.by_channel
-            else [*range(1, channel, 2), channel]
-        )
-        return x.transpose(*outputs, *row).reshape(*window.output, -1)
-
-
-@dataclasses.dataclass(frozen=True)
-class BlockExpand(_BlockOp):
-    name = "block_expand"
-
-    def xla(self, x: Array) -> list[Array]:
-        return [self.expand(widen(x)).astype(x.dtype)]
-
-    def forward(self, x: Array) -> list[Array]:
-        return [kernels.expand(self.window, x, self.by_channel)]
-
-    def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array]:
-        return [kernels.shrink(self.window, cotangents[0], self.by_channel)]
-
-
-@dataclasses.dataclass(frozen=True)
-class BlockShrink(_BlockOp):
-    name = "block_shrink"
-
-    def xla(self, blocks: Array) -> list[Array]:
-        rows = widen(blocks)
-        image = jnp.zeros_like(rows, shape=(*self.window.image, rows.shape[-1] // self.window.taps))
-        return [jax.linear_transpose(self.expand, image)(rows)[0].astype(blocks.dtype)]
-
-    def forward(self, blocks: Array) -> list[Array]:
-        return [kernels.shrink(self.window, blocks, self.by_channel)]
-
-    def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array]:
-        return [kernels.expand(self.window, cotangents[0], self.by_channel)]
-
-
-def _pixels(window: Window, axis: int) -> Array:
-    """`(outputs, taps)`: where each tap is in the padded image."""
-    outputs, taps = jnp.indices((window.output[axis], window.size[axis]))
-    return window.position(axis, outputs, taps) + window.padding[axis][0]
+    check_implementation(implementation)
+    implementation = implementation or default(window)
+    return call(op(window, order == "channel"), implementation, len(batch), operand)[0]

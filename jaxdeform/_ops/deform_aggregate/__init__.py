@@ -1,0 +1,1 @@
+"""The core of DCNv3 and DCNv4."""

@@ -1,20 +1,16 @@
-"""The core of DCNv3 and DCNv4."""
+"""`deform_aggregate`: its documentation, and the checks of its arguments."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform._kernels.samples import Points
-from jaxdeform._runtime import launch as _launch
-from jaxdeform._runtime.op import Implementation
-from jaxdeform._sampling.op import SummingOp, arrange_window
+from jaxdeform._ops.deform_aggregate.op import DeformAggregate
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 
 
@@ -59,22 +55,6 @@ def deform_aggregate(
     sampler = WindowSampler.over(window, border, offset_scale, remove_center)
     checks.offset_groups(window, x, offset, sampler.points)
     weights = checks.tap_weights("weights", weights, offset, window.rank)
-    checks.implementation(implementation)
+    check_implementation(implementation)
     op = DeformAggregate(sampler, bool(reproducible))
-    return _launch.call(op, implementation, len(batch), x, offset, weights)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class DeformAggregate(SummingOp):
-    sampler: WindowSampler
-
-    name = "deform_aggregate"
-
-    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
-        return arrange_window(self.sampler, x, coordinates, weights)
-
-    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
-        return *self.sampler.window.output, x.shape[-1]
-
-    def query_grid(self, points: Points) -> Shape:
-        return self.sampler.window.output
+    return call(op, implementation, len(batch), x, offset, weights)[0]

@@ -1,21 +1,18 @@
-"""Multi-scale deformable attention."""
+"""`deform_attention`: its documentation, and the checks of its arguments."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform._kernels.samples import Points
-from jaxdeform._runtime import launch as _launch
-from jaxdeform._runtime.op import Implementation
-from jaxdeform._sampling.op import SummingOp
+from jaxdeform._ops.deform_attention.op import DeformAttention
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.indexing import Shape
 
 Method = Literal["bilinear", "discrete"]
 
@@ -58,7 +55,7 @@ def deform_attention(
     weights = checks.floating("weights", weights)
     checks.one_of("method", method, get_args(Method))
     checks.one_of("border", border, get_args(Border))
-    checks.implementation(implementation)
+    check_implementation(implementation)
 
     pixels = sum(map(math.prod, levels))
     if value.ndim < 3 or value.shape[-3] != pixels or 0 in value.shape[-2:]:
@@ -86,18 +83,4 @@ def deform_attention(
         )
     sampler = LevelSampler(levels, border, method == "bilinear", counts)
     op = DeformAttention(sampler, bool(reproducible))
-    return _launch.call(op, implementation, len(batch), value, locations, weights)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class DeformAttention(SummingOp):
-    sampler: LevelSampler
-
-    name = "deform_attention"
-
-    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
-        shape = (*weights.shape[: x.ndim - 1], sum(self.sampler.points))
-        return x, Points(coordinates.reshape(*shape, 2), weights.reshape(shape))
-
-    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
-        return len(coordinates), math.prod(x.shape[1:])
+    return call(op, implementation, len(batch), value, locations, weights)[0]

@@ -1,17 +1,15 @@
-"""Depthwise convolution."""
+"""`depthwise_conv`: its documentation, and the checks of its arguments."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform._kernels import depthwise
-from jaxdeform._runtime import launch as _launch
-from jaxdeform._runtime.op import Implementation, Op, add_bias, widen
+from jaxdeform._ops.depthwise_conv.op import DepthwiseConv
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, add_bias, check_implementation
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.window import Padding, Steps, Window
 
@@ -54,50 +52,14 @@ def depthwise_conv(
             f"kernel {kernel.shape}.{checks.channels_first(x.shape[-len(size) - 1] == features)}"
         )
     op = DepthwiseConv(Window.of(image, tuple(size), strides, padding, kernel_dilation))
-    checks.implementation(implementation)
+    check_implementation(implementation)
     return _depthwise_conv(op, implementation, x, kernel, checks.bias(bias, features))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _depthwise_conv(
-    op: "DepthwiseConv", implementation: Implementation, x: Array, kernel: Array, bias: Array | None
+    op: DepthwiseConv, implementation: Implementation, x: Array, kernel: Array, bias: Array | None
 ) -> Array:
     dtype, batch_axes = jnp.result_type(x, kernel), x.ndim - kernel.ndim + 1
-    (y,) = _launch.call(op, implementation, batch_axes, x.astype(dtype), kernel.astype(dtype))
+    (y,) = call(op, implementation, batch_axes, x.astype(dtype), kernel.astype(dtype))
     return add_bias(y, bias)
-
-
-@dataclasses.dataclass(frozen=True)
-class DepthwiseConv(Op):
-    window: Window
-
-    name = "depthwise_conv"
-    weights = (1,)
-
-    def xla(self, x: Array, kernel: Array) -> list[Array]:
-        axes = "DHW"[-self.window.rank :]
-        (y,) = lax.conv_general_dilated(
-            widen(x)[None],
-            widen(kernel),
-            self.window.strides,
-            self.window.padding,
-            rhs_dilation=self.window.dilation,
-            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-            feature_group_count=x.shape[-1],
-            precision=lax.Precision.HIGHEST,
-        )
-        return [y.astype(x.dtype)]
-
-    def forward(self, x: Array, kernel: Array) -> list[Array]:
-        return [depthwise.correlate(self.window, x, kernel, x.shape[-1], transposed=False)]
-
-    def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array | None]:
-        (x, kernel), (dy,) = operands, cotangents
-        dx = dkernel = None
-        if wanted[0]:
-            dx = depthwise.correlate(self.window, dy, kernel, x.shape[-1], transposed=True)
-        if wanted[1]:
-            dkernel = depthwise.kernel_gradient(self.window, x, dy)
-        return [dx, dkernel]

@@ -1,0 +1,1 @@
+"""torch's `grid_sample`, channels last."""

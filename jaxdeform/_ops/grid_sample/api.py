@@ -1,19 +1,15 @@
-"""torch's `grid_sample`, channels last."""
+"""`grid_sample`: its documentation, and the checks of its arguments."""
 
-import dataclasses
-import math
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform._kernels.samples import Points
-from jaxdeform._runtime import launch as _launch
-from jaxdeform._runtime.op import Implementation
-from jaxdeform._sampling.op import SamplingOp
+from jaxdeform._ops.grid_sample.op import GridSample
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.positions import GridSampler, PaddingMode
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.indexing import Shape
 
 Mode = Literal["bilinear", "nearest"]
 
@@ -51,7 +47,7 @@ def grid_sample(
     x, grid = checks.floating("x", x), checks.floating("grid", grid)
     checks.one_of("mode", mode, get_args(Mode))
     checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
-    checks.implementation(implementation)
+    check_implementation(implementation)
     if grid.shape[-1:] not in ((2,), (3,)):
         raise ValueError(f"grid must end in an axis of 2 or 3, but its shape is {grid.shape}.")
     batch, image, _ = checks.image(x, grid.shape[-1])
@@ -61,20 +57,4 @@ def grid_sample(
             f"coordinates. Got x {x.shape}, grid {grid.shape}."
         )
     sampler = GridSampler((image,), "zeros", mode == "bilinear", padding_mode, bool(align_corners))
-    return _launch.call(
-        GridSample(sampler, bool(reproducible)), implementation, len(batch), x, grid
-    )[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class GridSample(SamplingOp):
-    name = "grid_sample"
-
-    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
-        rank = self.sampler.rank
-        batch, queries = x.shape[: -rank - 1], math.prod(coordinates.shape[-rank - 1 : -1])
-        x = x.reshape(*batch, self.sampler.pixels, 1, -1)
-        return x, Points(coordinates.reshape(*batch, queries, 1, 1, rank), None)
-
-    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
-        return *coordinates.shape[:-1], x.shape[-1]
+    return call(GridSample(sampler, bool(reproducible)), implementation, len(batch), x, grid)[0]

@@ -1,19 +1,17 @@
-"""Nearest-neighbour upsampling."""
+"""`upsample_nearest`: its documentation, and the checks of its arguments."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform._kernels import upsample
-from jaxdeform._runtime import launch as _launch
-from jaxdeform._runtime.op import Implementation, Op, widen
+from jaxdeform._ops.upsample_nearest.config import DEFAULT
+from jaxdeform._ops.upsample_nearest.op import UpsampleNearest
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import window_size
 
 
@@ -40,7 +38,7 @@ def upsample_nearest(
       [0, 0, 1, 1, 2]
     """
     x = jnp.asarray(x)
-    checks.implementation(implementation)
+    check_implementation(implementation)
     if factor is not None and size is None:
         factors = window_size("factor", factor if isinstance(factor, Sequence) else [factor] * 2)
         size = tuple(map(math.prod, zip(checks.image(x, len(factors))[1], factors, strict=True)))
@@ -49,29 +47,4 @@ def upsample_nearest(
     else:
         raise ValueError(f"Give either factor or size. Got factor={factor!r}, size={size!r}.")
     batch, _, _ = checks.image(x, len(size))
-    return _launch.call(UpsampleNearest(size), implementation or "xla", len(batch), x)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class UpsampleNearest(Op):
-    size: Shape
-
-    name = "upsample_nearest"
-    recomputes = False
-
-    def xla(self, x: Array) -> list[Array]:
-        y = widen(x)
-        for axis, (size, out) in enumerate(zip(x.shape[:-1], self.size, strict=True)):
-            if out % size:
-                y = jnp.take(y, np.arange(out) * size // out, axis, mode="clip")
-            else:
-                y = jnp.repeat(y, out // size, axis)
-        return [y.astype(x.dtype)]
-
-    def forward(self, x: Array) -> list[Array]:
-        return [upsample.upsample(x, self.size)]
-
-    def backward(
-        self, wanted: Sequence[bool], operands: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array]:
-        return [upsample.upsample_gradient(cotangents[0], operands[0].shape[1:-1])]
+    return call(UpsampleNearest(size), implementation or DEFAULT, len(batch), x)[0]

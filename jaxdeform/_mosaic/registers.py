@@ -1,0 +1,89 @@
+"""What a thread does with its own numbers and vectors."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
+
+from jaxdeform._mosaic import ptx
+
+
+def thread_index() -> Array:
+    """jnp.arange(128)"""
+
+    def index() -> ir.Value:
+        thread = mgpu.thread_idx()
+        return ptx.to_register([arith.remui(thread, mgpu.c(ptx.WARPGROUP, ptx.integer(32)))])
+
+    return ptx.per_thread(index, (), jnp.int32)
+
+
+def zeros(width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
+    """jnp.zeros((128, width), dtype), or a number a thread if there is no width."""
+    shape = ptx.thread_shape(width)
+    return plgpu.layout_cast(jnp.zeros(shape, dtype), ptx.thread_layout(shape))
+
+
+def widen(values: Array) -> Array:
+    """values.astype(jnp.float32)"""
+    if values.dtype != jnp.bfloat16 or values.ndim == 1 or values.shape[1] % 2:
+        return values.astype(jnp.float32)
+
+    # One instruction a number. LLVM's own conversion takes three for every two.
+    def convert(register: ir.Value) -> ir.Value:
+        numbers = []
+        for pair in ptx.words(register, 32):
+            for code in ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;"):
+                numbers += ptx.asm(code, results=[ir.F32Type.get()], operands=[pair])
+        return ptx.to_register(numbers)
+
+    return ptx.per_thread(convert, (values,), jnp.float32, values.shape[1])
+
+
+def pack(numbers: Sequence[Array]) -> Array:
+    """jnp.stack(numbers, axis=1)"""
+
+    def join(*registers: ir.Value) -> ir.Value:
+        return ptx.to_register([ptx.elements(register)[0] for register in registers])
+
+    return ptx.per_thread(join, numbers, numbers[0].dtype, len(numbers))
+
+
+def unpack(values: Array) -> list[Array]:
+    """list(values.T)"""
+
+    def split(register: ir.Value) -> list[ir.Value]:
+        return [ptx.to_register([element]) for element in ptx.elements(register)]
+
+    return ptx.per_thread(split, (values,), [values.dtype] * values.shape[1])
+
+
+def where(condition: Array, a: Array, b: Array) -> Array:
+    """jnp.where(condition[:, None], a, b), a 32-bit word at a time."""
+
+    def by_words(condition: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        pairs = zip(ptx.words(a, 32), ptx.words(b, 32), strict=True)
+        words = [arith.select(ptx.elements(condition)[0], *pair) for pair in pairs]
+        return vector.bitcast(a.type, ptx.to_register(words))
+
+    return ptx.per_thread(by_words, (condition, a, b), a.dtype, a.shape[1])
+
+
+def popcount(words: Array) -> Array:
+    """lax.population_count(words)"""
+
+    def count(word: ir.Value) -> ir.Value:
+        bits = ptx.asm("popc.b32 $0, $1;", results=[ptx.integer(32)], operands=ptx.elements(word))
+        return ptx.to_register(bits)
+
+    return ptx.per_thread(count, (words,), jnp.int32)
+
+
+def scale(values: Array, factor: Array) -> Array:
+    """Each thread's vector times its number, in float32."""
+    return widen(values) * pack([factor] * values.shape[1])

@@ -1,0 +1,104 @@
+"""A few neighbouring lanes of a warp, which move a row of channels as one coalesced access."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdeform._mosaic import memory, registers, warp
+from jaxdeform._mosaic.memory import Ref, masked
+from jaxdeform._mosaic.ptx import VECTOR_BYTES, WARPGROUP
+from jaxdeform._shapes.indexing import Index, cdiv, total, unravel
+
+T = TypeVar("T")
+
+CACHE_LINE_LANES = 128 // VECTOR_BYTES  # the lanes whose vectors fill a cache line
+
+
+@dataclasses.dataclass(frozen=True)
+class Subwarp:
+    """Covers a row of `vectors` vectors in tiles, with a vector of each tile for each lane."""
+
+    width: int  # channels in a vector
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def covering(cls, channels: int, width: int, max_lanes: int = CACHE_LINE_LANES) -> "Subwarp":
+        """For a `select`: the most lanes of which at least three quarters have work."""
+        vectors, lanes = channels // width, max_lanes
+        while 3 * lanes * cdiv(vectors, lanes) > 4 * vectors:
+            lanes //= 2
+        return cls(width, vectors, lanes)
+
+    @property
+    def tiles(self) -> int:
+        return cdiv(self.vectors, self.lanes)
+
+    def lane(self) -> Array:
+        """This thread's place in its subwarp."""
+        return registers.thread_index() & (self.lanes - 1)
+
+    def vector(self, tile: Index) -> Array:
+        """The vector of a row that this lane moves."""
+        return tile * self.lanes + self.lane()
+
+    def threads(self, items: int) -> int:
+        """The size of a grid that has a thread for each of `items` and each tile."""
+        return cdiv(items, WARPGROUP) * WARPGROUP * self.tiles
+
+    def tile_and_item(self, thread: Array) -> tuple[Array, Array]:
+        """Those of a thread in such a grid.
+
+        A block keeps to one tile, so more of the rows that it reads stay in the L1 cache.
+        """
+        batch, tile, item = unravel(thread, (-1, self.tiles, WARPGROUP))
+        return tile, batch * WARPGROUP + item
+
+    def load(self, ref: Ref, index: Array, vector: Array, prefetch: bool = True) -> Array:
+        """`memory.load`, but not for a lane whose `vector` is past the row's end."""
+        return memory.load(ref, self._within_row(index, vector), self.width, prefetch=prefetch)
+
+    def store(self, ref: Ref, index: Array, vector: Array, values: Array) -> None:
+        memory.store(ref, self._within_row(index, vector), values)
+
+    def atomic_add(self, ref: Ref, index: Array, vector: Array, values: Array) -> None:
+        memory.atomic_add(ref, self._within_row(index, vector), values)
+
+    def broadcast(self, values: T, lane: Index) -> T:
+        """Gives every lane one lane's pytree of numbers."""
+        if self.lanes == 1:
+            return values
+        return jax.tree.map(lambda value: warp.shuffle(value, lane, self.lanes), values)
+
+    def all_reduce(self, number: Array) -> Array:
+        """The sum over the lanes, in every lane."""
+        for bit in range(self.lanes.bit_length() - 1):
+            number += warp.shuffle_xor(number, 1 << bit)
+        return number
+
+    def reduce_scatter(self, numbers: Sequence[Array]) -> list[Array]:
+        """Each number's sum over the lanes. They get an equal part of the sums each, in order."""
+        bit = self.lanes
+        while bit := bit // 2:
+            upper, half = self.lane() & bit != 0, len(numbers) // 2
+            numbers = [
+                jnp.where(upper, b, a) + warp.shuffle_xor(jnp.where(upper, a, b), bit)
+                for a, b in zip(numbers[:half], numbers[half:], strict=True)
+            ]
+        return list(numbers)
+
+    def add_dots(
+        self, lane: Index, dots: Sequence[Array], row: Array, others: Sequence[Array]
+    ) -> list[Array]:
+        """Adds, in one lane, the dot products of a tile of a float32 row with some others."""
+        products = (registers.unpack(row * registers.widen(other)) for other in others)
+        sums = [self.all_reduce(total(terms)) for terms in products]
+        mine = self.lane() == lane
+        return [jnp.where(mine, dot + s, dot) for dot, s in zip(dots, sums, strict=True)]
+
+    def _within_row(self, index: Array, vector: Array) -> Array:
+        return index if self.vectors % self.lanes == 0 else masked(index, vector < self.vectors)

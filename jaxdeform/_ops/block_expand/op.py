@@ -1,0 +1,69 @@
+"""The passes of `block_expand` and `block_shrink`, each of which is the other's transpose."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax import Array
+
+from jaxdeform._ops.block_expand import kernels, reference
+from jaxdeform._ops.block_expand.config import Config, select
+from jaxdeform._runtime.device import Device
+from jaxdeform._runtime.op import Op, Spec
+from jaxdeform._shapes.window import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class _BlockOp(Op):
+    window: Window
+    by_channel: bool
+
+    recomputes = False
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockExpand(_BlockOp):
+    name = "block_expand"
+
+    def reference(self, x: Array) -> list[Array]:
+        return [reference.expand(self.window, self.by_channel, x)]
+
+    def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
+        (x,) = operands
+        return select(self.window, self.by_channel, x.shape[-1], x.dtype)
+
+    def forward(self, config: Config, x: Array) -> list[Array]:
+        return [kernels.expand(config.expand, self.window, self.by_channel, x)]
+
+    def backward(
+        self,
+        config: Config,
+        wanted: Sequence[bool],
+        operands: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> list[Array]:
+        return [kernels.shrink(config.shrink, self.window, self.by_channel, *cotangents)]
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockShrink(_BlockOp):
+    name = "block_shrink"
+
+    def reference(self, blocks: Array) -> list[Array]:
+        return [reference.shrink(self.window, self.by_channel, blocks)]
+
+    def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
+        (blocks,) = operands
+        channels = blocks.shape[-1] // self.window.taps
+        return select(self.window, self.by_channel, channels, blocks.dtype)
+
+    def forward(self, config: Config, blocks: Array) -> list[Array]:
+        return [kernels.shrink(config.shrink, self.window, self.by_channel, blocks)]
+
+    def backward(
+        self,
+        config: Config,
+        wanted: Sequence[bool],
+        operands: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> list[Array]:
+        return [kernels.expand(config.expand, self.window, self.by_channel, *cotangents)]

@@ -1,0 +1,47 @@
+"""Windows as rows, and back, in `jax.numpy`."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdeform._runtime.op import widen
+from jaxdeform._shapes.window import Window
+
+# XLA runs a stack of slices faster than a gather, but takes long to compile many, and can
+# fail to compile a strided one that feeds a matrix product on a GPU.
+_MOST_SLICES = 32
+
+
+def expand(window: Window, by_channel: bool, x: Array) -> Array:
+    return _rows(window, by_channel, widen(x)).astype(x.dtype)
+
+
+def shrink(window: Window, by_channel: bool, blocks: Array) -> Array:
+    rows = widen(blocks)
+    image = jnp.zeros_like(rows, shape=(*window.image, rows.shape[-1] // window.taps))
+    (image,) = jax.linear_transpose(lambda x: _rows(window, by_channel, x), image)(rows)
+    return image.astype(blocks.dtype)
+
+
+def _rows(window: Window, by_channel: bool, x: Array) -> Array:
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(*pads, 0) for pads in (*window.padding, (0, 0))])
+    # From the last axis to the first, each becomes two: (output, tap).
+    for axis in reversed(range(window.rank)):
+        out, size, stride = window.output[axis], window.size[axis], window.strides[axis]
+        if stride == size == window.extent[axis]:
+            x = lax.slice_in_dim(x, 0, out * size, axis=axis)
+            x = x.reshape(*x.shape[:axis], out, size, *x.shape[axis + 1 :])
+        elif size > _MOST_SLICES or (stride > 1 and out > 1):
+            x = jnp.take(x, _pixels(window, axis), axis, mode="clip")
+        else:
+            firsts = range(0, window.extent[axis], window.dilation[axis])
+            x = jnp.stack([lax.slice_in_dim(x, i, i + out, axis=axis) for i in firsts], axis + 1)
+    outputs, taps, channel = range(0, x.ndim - 1, 2), range(1, x.ndim - 1, 2), x.ndim - 1
+    row = [channel, *taps] if by_channel else [*taps, channel]
+    return x.transpose(*outputs, *row).reshape(*window.output, -1)
+
+
+def _pixels(window: Window, axis: int) -> Array:
+    """`(outputs, taps)`: where each tap is in the padded image."""
+    outputs, taps = jnp.indices((window.output[axis], window.size[axis]))
+    return window.position(axis, outputs, taps) + window.padding[axis][0]

@@ -1,0 +1,33 @@
+"""`deform_attention`'s operands, as the sampling kernels take them."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax import Array
+
+from jaxdeform._ops.deform_attention.config import select
+from jaxdeform._runtime.device import Device
+from jaxdeform._runtime.op import Spec
+from jaxdeform._sampling.config import Config
+from jaxdeform._sampling.op import SummingOp
+from jaxdeform._sampling.positions import LevelSampler
+from jaxdeform._sampling.samples import Points
+from jaxdeform._shapes.indexing import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformAttention(SummingOp):
+    sampler: LevelSampler
+
+    name = "deform_attention"
+
+    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
+        shape = (*weights.shape[: x.ndim - 1], sum(self.sampler.points))
+        return x, Points(coordinates.reshape(*shape, 2), weights.reshape(shape))
+
+    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
+        return len(coordinates), math.prod(x.shape[1:])
+
+    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
+        return select(self.sampler, x, points, device, self.reproducible)

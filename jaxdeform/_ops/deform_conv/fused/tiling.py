@@ -1,0 +1,60 @@
+"""How a convolution is cut into products of tiles."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jaxdeform._mosaic.memory import Ref
+from jaxdeform._mosaic.wgmma import TILE
+from jaxdeform._shapes.indexing import cdiv, split_index
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The convolution is independent parts. A step of a part is one tap of a tile of 64 channels.
+
+    A part is a weight group, or as many narrow ones as fill a tile, along its matrix's diagonal.
+    """
+
+    taps: int
+    parts: int
+    merged: int  # weight groups in a part
+    channels: int  # of a part
+    features: int  # of a part
+    one_group_a_step: bool  # whether a step's channels all have the same offsets
+
+    @property
+    def channel_tiles(self) -> int:
+        return cdiv(self.channels, TILE)
+
+    @property
+    def steps(self) -> int:
+        return self.channel_tiles * self.taps
+
+    @property
+    def padded_features(self) -> int:
+        return cdiv(self.features, TILE) * TILE
+
+    def locate(self, part: Array, step: Array) -> tuple[Array, Array]:
+        """A step's tile among all channels, and its tap. A step past the end gets no valid tap.
+
+        Taps vary fastest, since they read much the same pixels.
+        """
+        tile, tap = split_index(step, self.taps)
+        return part * self.channel_tiles + tile, jnp.where(step < self.steps, tap, self.taps)
+
+    def matrix(self, kernel: Array) -> Array:
+        """The convolution's kernel as `(parts * steps * 64, padded_features)`."""
+        kernel = kernel.reshape(self.taps, 1, kernel.shape[-2], self.parts, self.merged, -1)
+        diagonal = jnp.eye(self.merged, dtype=bool).reshape(1, self.merged, 1, 1, self.merged, 1)
+        kernel = jnp.where(diagonal, kernel, 0).reshape(self.taps, self.channels, self.parts, -1)
+        tiles, features = self.channel_tiles, self.padded_features
+        spare = 0, tiles * TILE - self.channels, 0, features - self.features
+        kernel = jnp.pad(kernel, [(0, size) for size in spare])
+        kernel = kernel.reshape(self.taps, tiles, TILE, self.parts, features)
+        return kernel.transpose(3, 1, 0, 2, 4).reshape(-1, features)
+
+    def matrix_tile(self, matrix: Ref, part: Array, step: Array) -> Ref:
+        return matrix.at[pl.ds((part * self.steps + step) * TILE, TILE)]

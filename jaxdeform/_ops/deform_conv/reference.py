@@ -1,0 +1,54 @@
+"""Deformable convolution in `jax.numpy`: the samples, as columns, times the kernel as a matrix."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdeform._sampling.layouts import Columns
+from jaxdeform._sampling.op import arrange_window
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._sampling.reference import sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """The columns are in sections of channels that neither kind of group splits."""
+
+    taps: int
+    channels: int
+    offset_groups: int
+    weight_groups: int
+    precision: Any
+
+    @property
+    def layout(self) -> Columns:
+        return Columns(self.channels, math.lcm(self.offset_groups, self.weight_groups))
+
+    def matrix(self, kernel: Array) -> Array:
+        """`(weight groups, rows, features a group)`, with rows in the order of the columns."""
+        groups, features = self.weight_groups, kernel.shape[-1] // self.weight_groups
+        kernel = kernel.reshape(self.taps, self.layout.sections // groups, -1, groups, features)
+        return kernel.transpose(3, 1, 0, 2, 4).reshape(groups, -1, features)
+
+    def einsum(self, subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:
+        """Subscripts are `q`ueries, `w`eight groups, the matrix's `r`ows and `f`eatures."""
+        return jnp.einsum(subscripts, a, b, precision=self.precision, preferred_element_type=dtype)
+
+
+def deform_conv(
+    sampler: WindowSampler,
+    product: Product,
+    x: Array,
+    offset: Array,
+    kernel: Array,
+    mask: Array | None = None,
+) -> Array:
+    x, points = arrange_window(sampler, x, offset, mask)
+    samples = sample(sampler, x, points.coordinates, points.weights).astype(x.dtype)
+    columns = samples.reshape(*samples.shape[:3], -1, product.layout.section).swapaxes(2, 3)
+    columns = columns.reshape(len(columns), product.weight_groups, -1)
+    y = product.einsum("qwr,wrf->qwf", columns, product.matrix(kernel))
+    return y.reshape(*offset.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""The columns of a deformable convolution, on their own."""

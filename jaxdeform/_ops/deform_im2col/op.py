@@ -1,0 +1,31 @@
+"""`deform_im2col`'s operands, as the sampling kernels take them."""
+
+import dataclasses
+from typing import Any
+
+from jax import Array
+
+from jaxdeform._ops.deform_im2col.config import select
+from jaxdeform._runtime.device import Device
+from jaxdeform._runtime.op import Spec
+from jaxdeform._sampling.config import Config
+from jaxdeform._sampling.op import GatheringOp, arrange_window
+from jaxdeform._sampling.positions import WindowSampler
+from jaxdeform._sampling.samples import Points
+from jaxdeform._shapes.indexing import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformIm2col(GatheringOp):
+    sampler: WindowSampler
+
+    name = "deform_im2col"
+
+    def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
+        return arrange_window(self.sampler, x, coordinates, weights)
+
+    def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
+        return *coordinates.shape[:-1], self.sampler.points, x.shape[-1]
+
+    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
+        return select(self.sampler, x, points, device, self.reproducible)

@@ -1,0 +1,44 @@
+"""The tile sizes of `depthwise_conv`'s kernels, which are the same on every card."""
+
+import math
+
+from jaxdeform._ops.depthwise_conv.tiling import Config
+from jaxdeform._runtime.op import Spec
+from jaxdeform._shapes.indexing import cdiv
+from jaxdeform._shapes.window import Window
+
+
+def select(window: Window, x: Spec, kernel: Spec) -> Config:
+    channels, features = x.shape[-1], kernel.shape[-1]
+    width, targets, taps = _tile(window)
+    return Config(
+        # With a multiplier, neighbouring features no longer read neighbouring channels.
+        width=math.gcd(width, channels) if features == channels else 1,
+        targets=(1, *targets)[-window.rank :],
+        taps=(1, *taps)[-window.rank :],
+        # Finding which segments are padding takes two reductions, which two segments don't repay.
+        skip_padding_above=2,
+        # Enough to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
+        gradient_threads=2**17,
+    )
+
+
+def _tile(window: Window) -> tuple[int, tuple[int, int], tuple[int, int]]:
+    """Channels, then targets and taps along the last two axes.
+
+    A thread has registers for about 60 accumulators. Few channels of many pixels share the most
+    loads.
+    """
+    largest = max(window.size[-2:])
+    if window.rank > 1 and largest <= 3:
+        # Bound by memory: unroll both axes. Dilation leaves a tile few pixels that share any.
+        return (2, (4, 8), (3, 3)) if max(window.dilation) == 1 else (4, (2, 4), (3, 3))
+    if window.rank > 1 and largest <= 5 and max(*window.strides, *window.dilation) == 1:
+        return 2, (4, 4), (5, 5)  # the largest window whose taps fit beside the accumulators
+    # Bound by arithmetic: a row of the window at a time, against as long a row as there is.
+    short = cdiv(window.output[-1], window.dilation[-1]) <= 14
+    width, targets, taps = (4, 14, 16) if short else (2, 28, 32)
+    if window.rank == 1:  # with one row to load, only more warps can hide the wait for it
+        targets = min(targets, 16)
+    # Under a long stride targets share little, and each would add its own loads to the code.
+    return width, (1, min(targets, cdiv(2 * targets, window.strides[-1]))), (1, taps)

@@ -1,0 +1,27 @@
+"""The one way from a public function into the runtime."""
+
+import functools
+
+import jax
+from jax import Array
+
+from jaxdeform._runtime import autodiff, batching, lowering, sharding
+from jaxdeform._runtime.launch import Launch
+from jaxdeform._runtime.op import Implementation, Kernels, Op
+
+autodiff.register()
+batching.register()
+lowering.register()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def call(
+    op: Op, implementation: Implementation | Kernels, batch_axes: int, *operands: Array | None
+) -> list[Array]:
+    """Applies an op. Optional operands come last, and may be None."""
+    arrays = [operand for operand in operands if operand is not None]
+    if implementation == "xla":
+        return op.batched_reference(batch_axes, *arrays)
+    kernels = Kernels() if implementation == "pallas" else implementation
+    launch = Launch(op, kernels, batch_axes)
+    return autodiff.differentiable(launch, *sharding.vary_together(arrays))

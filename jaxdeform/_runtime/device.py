@@ -1,0 +1,54 @@
+"""What a `select` may know about the GPU, and where that comes from."""
+
+import dataclasses
+from typing import Any
+
+from jax.extend import backend
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    capability: tuple[int, int]
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, gpu: Any) -> "Device":
+        """Describes a `jax.Device`. For None it gives an H100, which Mosaic too then assumes."""
+        return H100 if gpu is None else cls(_parse(gpu.compute_capability), gpu.core_count)
+
+    def posing_as(self, capability: str) -> "Device":
+        """This card, taking the routes of a compute capability such as "8.0"."""
+        return dataclasses.replace(self, capability=_parse(capability))
+
+
+T4 = Device((7, 5), 40)
+A100 = Device((8, 0), 108)
+L4 = Device((8, 9), 58)
+H100 = Device((9, 0), 132)
+B200 = Device((10, 0), 148)
+
+
+def default_gpu() -> Any:
+    """JAX's default device, if it is an NVIDIA GPU."""
+    return _if_cuda(backend.get_default_device())
+
+
+def default_device() -> Device:
+    return Device.of(default_gpu())
+
+
+def target_gpu(ctx: Any) -> Any:
+    """The NVIDIA GPU that a lowering is for. Where it names none, the default one, if any."""
+    axes = ctx.module_context.axis_context
+    named = getattr(axes, "device_assignment", None) or ()
+    return next(filter(None, map(_if_cuda, named)), None) or default_gpu()
+
+
+def _if_cuda(device: Any) -> Any:
+    """AMD's GPUs have a `compute_capability` too, such as "gfx942"."""
+    return device if getattr(device, "compute_capability", "")[:1].isdigit() else None
+
+
+def _parse(capability: str) -> tuple[int, int]:
+    major, minor = map(int, capability.split("."))
+    return major, minor

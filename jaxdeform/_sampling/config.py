@@ -1,0 +1,52 @@
+"""The tile sizes of the kernels that several sampling ops run, for their `select` to call."""
+
+import dataclasses
+
+from jaxdeform._mosaic.memory import vector_width
+from jaxdeform._mosaic.ptx import VECTOR_BYTES
+from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._runtime.op import Spec
+from jaxdeform._sampling.gather import Gather
+from jaxdeform._sampling.image_gradient import ImageGradient
+from jaxdeform._sampling.layouts import Layout, Sums
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._sampling.samples import Points
+from jaxdeform._sampling.weighted_sum import WeightedSum
+from jaxdeform._shapes.indexing import Shape
+
+# Two samples are eight loads in 2-D. More cost registers, and so the warps that hide the wait.
+_SAMPLES_IN_FLIGHT = 2
+# With 16 to 128 queries a block, four rows of them make a patch that is about square.
+_PATCH_HEIGHT = 4
+# Under this many samples a cell, as in a decoder or under a stride, few share a cache line.
+_DENSE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    samples: Gather | WeightedSum  # the forward pass, and the gradients to the points
+    image_gradient: ImageGradient
+
+
+def gather(x: Spec, layout: Layout) -> Gather:
+    return Gather(row_subwarp(x, layout), _SAMPLES_IN_FLIGHT)
+
+
+def weighted_sum(sampler: Sampler, x: Spec, points: Points, query_grid: Shape) -> WeightedSum:
+    # Sparse samples miss the caches, so their gradients have longer waits to overlap.
+    gradients = _SAMPLES_IN_FLIGHT if are_sparse(sampler, points) else 1
+    subwarp = row_subwarp(x, Sums(x.shape[-1]))
+    return WeightedSum(subwarp, query_grid, _PATCH_HEIGHT, _SAMPLES_IN_FLIGHT, gradients)
+
+
+def row_subwarp(x: Spec, layout: Layout) -> Subwarp:
+    """For rows of `x`, which is `(images, pixels, groups, depth)`."""
+    contiguous = layout.contiguous(x.shape[-1])
+    # A few channels, such as RGB, go to one lane even if they take several accesses.
+    few = contiguous * x.dtype.itemsize <= VECTOR_BYTES
+    return Subwarp.covering(x.shape[-1], contiguous if few else vector_width(x.dtype, contiguous))
+
+
+def are_sparse(sampler: Sampler, points: Points) -> bool:
+    _, queries, _, taps = points.shape
+    return queries * taps < _DENSE * sampler.cells

@@ -1,0 +1,95 @@
+"""Writes every sample, as im2col does; and finds the gradients to the points from their cotangent.
+
+    x                   (images, pixels, groups, depth)
+    points              (images, queries, groups, points), each with coordinates and a weight
+    columns, cotangent  a row of `depth` channels for each sample, as `Columns` lays them out
+
+A thread owns one sample, and works out its corners. Its subwarp then loads the corners of one
+lane's sample after another, so the arithmetic is done once and every load is a whole row. A block
+owns 128 samples: one tile of their channels going forward, and all of them for the gradients.
+"""
+
+import dataclasses
+
+import jax
+from jax import Array
+
+from jaxdeform._mosaic import grid, registers
+from jaxdeform._mosaic.loops import unrolled
+from jaxdeform._mosaic.memory import Ref
+from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._sampling.layouts import Columns
+from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._sampling.samples import Points, Sample, blend, load_corners
+from jaxdeform._shapes.indexing import Index, unravel
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    subwarp: Subwarp
+    samples_in_flight: int
+
+
+def columns(config: Gather, sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:
+    subwarp = config.subwarp
+
+    def gather_columns(thread: Array, x: Ref, points: Points, out: Ref) -> None:
+        tile, index = subwarp.tile_and_item(thread)
+        sample = Sample.at(sampler, points, *unravel(index, points.shape))
+        corners = sample.corners(subwarp.vectors)
+        own = corners, sample.coefficients(), layout.row(sample, subwarp.width)
+        vector = subwarp.vector(tile)
+        offset = layout.offset(points, vector, subwarp.width)
+
+        def copy_sample(lane: Index, _: None) -> None:
+            corners, coefficients, row = subwarp.broadcast(own, lane)
+            values = blend(load_corners(x, subwarp, corners, vector), coefficients)
+            subwarp.store(out, row + offset, vector, values)
+
+        unrolled(subwarp.lanes, copy_sample, None, config.samples_in_flight)
+
+    out = jax.ShapeDtypeStruct(layout.shape(points), x.dtype)
+    return grid.run(gather_columns, (x, points), out, threads=subwarp.threads(points.count))
+
+
+def point_gradients(
+    config: Gather,
+    sampler: Sampler,
+    x: Array,
+    points: Points,
+    layout: Columns,
+    cotangent: Array,
+    *,
+    with_columns: bool = False,
+) -> tuple[Points, Array | None]:
+    """`with_columns` also returns the columns, which are almost free once the corners are read."""
+    subwarp = config.subwarp
+
+    def gather_gradients(
+        thread: Array, x: Ref, points: Points, cotangent: Ref, out: tuple[Points, Ref]
+    ) -> None:
+        gradients, columns = out
+        sample = Sample.at(sampler, points, *unravel(thread, points.shape))
+        coefficients = sample.coefficients() if with_columns else None
+        own = sample.corners(subwarp.vectors), coefficients, layout.row(sample, subwarp.width)
+
+        def add_tile(tile: Index, dots: list[Array]) -> list[Array]:
+            vector = subwarp.vector(tile)
+            offset = layout.offset(points, vector, subwarp.width)
+
+            def add_sample(lane: Index, dots: list[Array]) -> list[Array]:
+                corners, coefficients, row = subwarp.broadcast(own, lane)
+                incoming = registers.widen(subwarp.load(cotangent, row + offset, vector))
+                values = load_corners(x, subwarp, corners, vector)
+                if coefficients is not None:
+                    subwarp.store(columns, row + offset, vector, blend(values, coefficients))
+                return subwarp.add_dots(lane, dots, incoming, values)
+
+            return unrolled(subwarp.lanes, add_sample, dots, config.samples_in_flight)
+
+        dots = unrolled(subwarp.tiles, add_tile, [registers.zeros()] * len(sampler.corners))
+        sample.store_gradients(gradients, dots)
+
+    columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
+    out = points.gradient_types(), columns
+    return grid.run(gather_gradients, (x, points, cotangent), out, threads=points.count)

@@ -1,0 +1,113 @@
+"""One sample, inside a kernel: its coordinates, its corners, and its gradients."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxdeform._mosaic import memory, registers
+from jaxdeform._mosaic.memory import Ref, masked
+from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._sampling.sampler import Sampler, Stencil
+from jaxdeform._shapes.indexing import Shape, ravel, total
+
+
+class Points(NamedTuple):
+    """The samples of a launch: types in a `select`, arrays outside a kernel, and refs inside."""
+
+    coordinates: Any  # (images, queries, groups, points, rank)
+    weights: Any  # (images, queries, groups, points), or None for ones
+    first: Any = None  # (1,): the first query's number, if these are a chunk of an image's queries
+
+    @property
+    def shape(self) -> Shape:
+        return self.coordinates.shape[:-1]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.shape)
+
+    def has(self, image: Array, query: Array, group: Array, point: Array) -> Array:
+        return (image < self.shape[0]) & (group < self.shape[2]) & (point < self.shape[3])
+
+    def load(self, *place: Array) -> list[Array]:
+        """Inside a kernel, a sample's coordinates and then any weight."""
+        valid, index = self.has(*place), ravel(place, self.shape)
+        numbers = memory.load_row(self.coordinates, index, self.coordinates.shape[-1], valid)
+        if self.weights is not None:
+            numbers += memory.load_row(self.weights, index, 1, valid)
+        return numbers
+
+    def gradient_types(self) -> "Points":
+        return jax.tree.map(jax.ShapeDtypeStruct.like, self._replace(first=None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """The sample that a thread owns. One past the end loads and stores nothing."""
+
+    sampler: Sampler
+    shape: Shape
+    image: Array
+    query: Array
+    group: Array
+    point: Array
+    valid: Array
+    stencil: Stencil
+    weight: Array | float
+
+    @classmethod
+    def at(
+        cls,
+        sampler: Sampler,
+        points: Points,
+        *place: Array,
+        numbers: Sequence[Array] | None = None,
+    ) -> "Sample":
+        """At an image, query, group and point. `numbers` are from `points.load`, if prefetched."""
+        image, query, group, point = place
+        valid, numbers = points.has(*place), numbers or points.load(*place)
+        weight = 1.0 if points.weights is None else numbers[-1]
+        first: Any = 0
+        if points.first is not None:
+            first = memory.load(points.first, registers.thread_index() * 0)
+        stencil = sampler.locate(first + query, point, numbers[: sampler.rank])
+        return cls(sampler, points.shape, image, query, group, point, valid, stencil, weight)
+
+    def corners(self, vectors: int) -> list[Array]:
+        """Where each corner's row starts, in an `(images, pixels, groups, vectors)` array."""
+        groups = self.shape[2]
+        plane = (self.image * (self.sampler.pixels * groups) + self.group) * vectors
+        return [
+            masked(valid=self.valid & inside, index=plane + pixel * (groups * vectors))
+            for pixel, inside in self.stencil.pixels()
+        ]
+
+    def coefficients(self) -> list[Array]:
+        """What each corner is multiplied by, the sample's weight included."""
+        return self.stencil.coefficients(self.weight)
+
+    def store_gradients(self, out: Points, dots: Sequence[Array]) -> None:
+        """Stores the sample's gradients, from the dot product of its cotangent with each corner."""
+
+        def combine(factors: Sequence[Array]) -> Array:
+            return total(map(operator.mul, dots, factors))
+
+        index = ravel((self.image, self.query, self.group, self.point), self.shape)
+        slopes = [combine(self.stencil.slopes(a, self.weight)) for a in range(self.sampler.rank)]
+        memory.store_row(out.coordinates, index, self.sampler.reorder(slopes), self.valid)
+        if out.weights is not None:
+            memory.store_row(out.weights, index, [combine(self.stencil.coefficients())], self.valid)
+
+
+def load_corners(x: Ref, subwarp: Subwarp, corners: Sequence[Array], vector: Array) -> list[Array]:
+    """In a decoder the rest of a corner's cache line is other heads', which sample elsewhere."""
+    return [subwarp.load(x, corner + vector, vector, prefetch=False) for corner in corners]
+
+
+def blend(values: Sequence[Array], coefficients: Sequence[Array]) -> Array:
+    return total(map(registers.scale, values, coefficients))
