@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+COMPILER ?= .venv-compile
 # More requirements for the virtual environment, such as "jax==0.10.2 torchvision".
 WITH ?=
 
@@ -7,13 +8,18 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: test test-all test-notebooks notebooks demo benchmark lint
+.PHONY: test test-all test-compile test-notebooks notebooks demo benchmark lint
 
 test: $(VENV)/installed
 	$(PYTEST) $(if $(CUDA),,-m 'not thorough')
 
 test-all: $(VENV)/installed
 	$(PYTEST)
+
+# XLA's GPU compiler and ptxas, without the rest of CUDA. They get an environment of their own,
+# since JAX would otherwise look for that rest whenever it starts.
+test-compile: $(COMPILER)/installed
+	JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8 tests/compile
 
 test-notebooks: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet nbclient ipykernel
@@ -37,4 +43,12 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable '.[test,demo$(CUDA)]' $(WITH)
+	touch $@
+
+$(COMPILER)/installed: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "test-compile needs Python 3.12 or later, for a JAX that compiles for every card: set PYTHON.")'
+	$(PYTHON) -m venv $(COMPILER)
+	$(COMPILER)/bin/pip install --quiet --editable '.[test]' nvidia-cuda-nvcc
+	version=$$($(COMPILER)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(COMPILER)/bin/pip install --quiet jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
 	touch $@

@@ -20,7 +20,8 @@ import hypothesis
 import jax
 import pytest
 
-from jaxdeform._kernels import lanes
+from jaxdeform._runtime.device import default_device
+from jaxdeform._runtime.op import Kernels
 from tests import interpreter
 from tests.harness import ON_GPU
 
@@ -45,23 +46,24 @@ def pytest_addoption(parser):
     parser.addoption("--capability", help="take the route of another card, such as 8.0")
 
 
-def pytest_configure(config):
-    if config.option.capability:
-        lanes.capability = lambda: tuple(map(int, config.option.capability.split(".")))
+@pytest.fixture
+def device(request):
+    """The card whose routes the kernels take: the one at hand, or an H100 if there is none."""
+    capability = request.config.option.capability
+    return default_device().posing_as(capability) if capability else default_device()
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    """Lets `implementation="pallas"` run: for real on a GPU, and interpreted without one."""
+def kernels(device, monkeypatch):
+    """The `implementation` for the kernels, which run for real on a GPU, and else interpreted."""
     if not ON_GPU:
         interpreter.install(monkeypatch)
+    return "pallas" if device == default_device() else Kernels(device)
 
 
 @pytest.fixture(params=["xla", "pallas"])
 def implementation(request):
-    if request.param == "pallas":
-        request.getfixturevalue("kernels")
-    return request.param
+    return "xla" if request.param == "xla" else request.getfixturevalue("kernels")
 
 
 @pytest.fixture

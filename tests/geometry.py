@@ -7,6 +7,7 @@ import math
 from hypothesis import strategies as st
 
 import jaxdeform as jd
+from jaxdeform._runtime.op import Spec
 from tests import reference
 from tests.harness import f32, normal
 
@@ -53,20 +54,25 @@ class Conv:
     def oracle(self, function=reference.conv, **more):
         return functools.partial(function, **self.geometry, border=self.border, **more)
 
-    def arrays(self):
+    def types(self):
         places, samples = (self.x[0], *self.out), self.offset_groups * math.prod(self.size)
-        kernel = (*self.size, self.x[-1] // self.groups, self.features)
-        offset = (*places, samples * len(self.size))
-        arrays = {
-            "x": normal(0, self.x, self.dtype),
-            "offset": normal(1, offset, self.offset_dtype or self.dtype, self.sigma),
-            "kernel": normal(2, kernel, self.dtype, math.prod(kernel[:-1]) ** -0.5),
+        shapes = {
+            "x": self.x,
+            "offset": (*places, samples * len(self.size)),
+            "kernel": (*self.size, self.x[-1] // self.groups, self.features),
+            "mask": self.mask and (*places, samples),
+            "bias": self.bias and (self.features,),
         }
-        if self.mask:
-            arrays["mask"] = normal(3, (*places, samples), self.dtype)
-        if self.bias:
-            arrays["bias"] = normal(4, (self.features,), self.dtype)
-        return arrays
+        dtypes = {"offset": self.offset_dtype or self.dtype}
+        return {n: Spec(s, dtypes.get(n, self.dtype)) for n, s in shapes.items() if s}
+
+    def arrays(self):
+        types, seeds = self.types(), ["x", "offset", "kernel", "mask", "bias"]
+        scales = {"offset": self.sigma, "kernel": math.prod(types["kernel"].shape[:-1]) ** -0.5}
+        return {
+            name: normal(seeds.index(name), t.shape, t.dtype, scales.get(name, 1.0))
+            for name, t in types.items()
+        }
 
 
 @st.composite

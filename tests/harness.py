@@ -1,19 +1,19 @@
 """The test body that every op and implementation shares."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.routes import kernel_names
+
 ON_GPU = jax.default_backend() == "gpu"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 f32, bf16, f16 = "float32", "bfloat16", "float16"
 LIMITS = {"float64": 1e-12, f32: 1e-5, f16: 1e-3, bf16: 1e-2}
-IMAGE_KERNELS = ["find_cells", "sum_pixels", "sum_runs", "write_entries"]
 
 
 def cases(table):
@@ -62,10 +62,15 @@ def cotangent_for(function, arrays):
     return jax.tree.map(lambda a: normal(99, a.shape, a.dtype), out)
 
 
-def check(function, oracle, arrays, limit=None):
-    """Holds the output and every gradient to `oracle(arrays, cotangent)`, which gets float64."""
+def check(function, oracle, arrays, limit=None, route=None):
+    """Holds the output and every gradient to `oracle(arrays, cotangent)`, which gets float64.
+
+    `route` is the set of kernels that the two passes must run.
+    """
     cotangent = cotangent_for(function, arrays)
-    both = functools.partial(with_gradients(function), arrays, cotangent)
+    lowered = with_gradients(function).lower(arrays, cotangent)
+    assert route is None or set(kernel_names(lowered.as_text())) == route
+    both = functools.partial(lowered.compile(), arrays, cotangent)
     out, gradients = both()
     assert all(gradients[name].dtype == array.dtype for name, array in arrays.items())
     limit = limit or max(LIMITS[array.dtype.name] for array in arrays.values())
@@ -73,10 +78,10 @@ def check(function, oracle, arrays, limit=None):
     return both
 
 
-def check_large(function, arrays, limit=None):
+def check_large(function, arrays, kernels, route):
     """For a GPU: the kernels match XLA in float64, and give the same bits on every run."""
-    kernels = functools.partial(function, implementation="pallas")
-    both = check(kernels, xla_oracle(function), arrays, limit)
+    on_kernels = functools.partial(function, implementation=kernels)
+    both = check(on_kernels, xla_oracle(function), arrays, route=route)
     first = both()
     for _ in range(3):
         jax.tree.map(np.testing.assert_array_equal, both(), first)
@@ -113,16 +118,4 @@ def lowered_for_cuda(function, *args):
 
 def kernels_in(function, *args):
     """The names of the Mosaic kernels in the program lowered for CUDA."""
-    text = lowered_for_cuda(function, *args)
-    calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
-    names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
-    # JAX 0.10 renames a kernel that closes over refs, as only these do.
-    closing = {"global.add": "add_to_corners", "global.or": "mark_squares", "": "write_entries"}
-    return sorted(
-        name.replace("new_body", next(closing[code] for code in closing if code in call))
-        for name, call in zip(names, calls, strict=True)
-    )
-
-
-def kernels_of_both_passes(function, arrays):
-    return kernels_in(with_gradients(function), arrays, jax.eval_shape(function, **arrays))
+    return kernel_names(lowered_for_cuda(function, *args))

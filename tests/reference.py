@@ -190,3 +190,32 @@ def attention(arrays, cotangent, *, levels, points, method, border):
     return out.reshape(cotangent.shape), {
         n: gradients[n].reshape(a.shape) for n, a in arrays.items()
     }
+
+
+def grid_position(coordinate, size, padding_mode, align_corners):
+    """A normalised coordinate's position in pixels, and the slope of that."""
+    low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+    slope = (high - low) / 2
+    position = low + (coordinate + 1) * slope
+    while padding_mode == "reflection" and high > low and not low <= position <= high:
+        position, slope = 2 * (low if position < low else high) - position, -slope
+    if padding_mode != "zeros" and not 0 < position < size - 1:
+        return min(max(position, 0), size - 1), 0.0
+    return position, slope
+
+
+def grid_sample(arrays, cotangent, *, mode, padding_mode, align_corners):
+    x, grid, dx = arrays["x"], arrays["grid"], np.zeros_like(arrays["x"])
+    positions, slopes = np.vectorize(grid_position, "dd")(
+        grid[..., ::-1], x.shape[1:-1], padding_mode, align_corners
+    )
+    if mode == "nearest":
+        positions, slopes = np.rint(positions), 0 * slopes
+    out, dpositions, _ = weighted_sums(
+        lambda sample: (x[sample[0]], dx[sample[0]]),
+        lambda sample: positions[sample[:-1]],
+        np.ones((*grid.shape[:-1], 1)),
+        cotangent,
+        "zeros",
+    )
+    return out, {"x": dx, "grid": (dpositions[..., 0, :] * slopes)[..., ::-1]}

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._runtime.device import H100
+from jaxdeform._runtime.routes import configs
 from tests import reference
 from tests.geometry import Conv, windows
 from tests.harness import (
@@ -19,12 +21,15 @@ from tests.harness import (
     check_large,
     f16,
     f32,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     torch_oracle,
     wide,
     with_gradients,
+)
+from tests.routes import (
+    BLOCKS,
+    on,
 )
 
 orders = pytest.mark.parametrize("order", ["channel", "tap"])
@@ -52,7 +57,8 @@ def check_loop(case, order, implementation, ceil_mode=True):
     more = {"order": order, "ceil_mode": ceil_mode, "implementation": implementation}
     function = functools.partial(jd.block_expand, block=case.size, **options(case, **more))
     oracle = functools.partial(reference.expand, size=case.size, order=order, **case.geometry)
-    y, _ = check(function, oracle, {"x": normal(0, case.x, case.dtype)})()
+    arrays = {"x": normal(0, case.x, case.dtype)}
+    y, _ = check(function, oracle, arrays, route=on(implementation, BLOCKS))()
     return y.shape[1:-1]
 
 
@@ -158,21 +164,12 @@ def test_integers_are_exact():
     assert_array_equal(image, x * np.array([[1], [2], [1]], "int32"), strict=True)
 
 
-@orders
-@cases(LARGE)
-def test_both_passes_lower_to_mosaic_kernels(case, order):
-    more = options(case, block=case.size, order=order, implementation="pallas")
-    arrays = {"x": normal(0, case.x, case.dtype)}
-    found = kernels_of_both_passes(functools.partial(jd.block_expand, **more), arrays)
-    assert found == ["expand_blocks", "shrink_blocks"]
-
-
 @needs_gpu
 @orders
 @cases(LARGE)
-def test_large_shapes_match_float64_and_repeat_exactly(case, order):
+def test_large_shapes_match_float64_and_repeat_exactly(case, order, kernels):
     function = functools.partial(jd.block_expand, **options(case, block=case.size, order=order))
-    check_large(function, {"x": normal(0, case.x, case.dtype)})
+    check_large(function, {"x": normal(0, case.x, case.dtype)}, kernels, BLOCKS)
 
 
 @pytest.mark.parametrize(
@@ -180,4 +177,4 @@ def test_large_shapes_match_float64_and_repeat_exactly(case, order):
 )
 def test_the_default_takes_the_kernels_only_where_windows_overlap(block, strides, overlap):
     function = functools.partial(jd.block_expand, block=block, strides=strides)
-    assert bool(kernels_of_both_passes(function, {"x": normal(0, (2, 8, 8, 4))})) == overlap
+    assert bool(configs(H100, function, normal(0, (2, 8, 8, 4)))) == overlap

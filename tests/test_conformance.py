@@ -19,7 +19,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
-from tests import interpreter
+from jaxdeform._runtime import lowering
+from jaxdeform._runtime.launch import Launch
 from tests.harness import ON_GPU, assert_close, kernels_in, lowered_for_cuda, needs_gpu
 
 
@@ -34,12 +35,6 @@ def name_of(example):
 )
 def example(request):
     return request.param
-
-
-@pytest.fixture
-def opaque(kernels, monkeypatch):
-    if not ON_GPU:
-        interpreter.make_opaque(monkeypatch)
 
 
 def gradients(function):
@@ -134,7 +129,7 @@ def test_slices_that_start_off_alignment_go_in_and_out(example):
 
 
 @pytest.mark.thorough
-def test_transformations_give_what_xla_does(example, opaque):
+def test_transformations_give_what_xla_does(example, kernels):
     programs, arrays = zip(*first_order_programs(example).values(), strict=True)
 
     def together(function):
@@ -144,7 +139,7 @@ def test_transformations_give_what_xla_does(example, opaque):
 
 
 @pytest.mark.parametrize("name", ["per-example", "vmap kernel", "nested"])
-def test_vmap_with_weights(name, opaque):
+def test_vmap_with_weights(name, kernels):
     example = next(e for e in EXAMPLES if e.op is jd.depthwise_conv)
     assert_same_as_xla(example, *first_order_programs(example)[name])
 
@@ -174,7 +169,7 @@ def test_gradients_that_nobody_asked_for_launch_nothing(example):
 
 
 @pytest.mark.thorough
-def test_higher_derivatives(example, opaque):
+def test_higher_derivatives(example, kernels):
     def program(function):
         def sharpness(arrays):
             return sum(jnp.sum(g**2) for g in gradients(function)(arrays)[1].values())
@@ -197,7 +192,7 @@ def test_an_empty_batch(example, kernels):
     jax.tree.map(lambda g, a: np.testing.assert_array_equal(g, 0 * a, strict=True), got, arrays)
 
 
-def test_eager_calls_compile_once(example, opaque, caplog):
+def test_eager_calls_compile_once(example, kernels, caplog):
     # A process's first kernel imports parts of Pallas that reset JAX's caches.
     with_kernels(example)(example.arrays((1,)))
     step = gradients(with_kernels(example))
@@ -218,6 +213,18 @@ def test_xla_has_forward_derivatives_and_exports(example):
     assert_close(jax.export.export(function)(arrays).call(arrays), y, 1e-6)
 
 
+def unpartitionable(launch, device, *arrays):
+    """Stands in for the kernels, whose interpreter cannot run in a partitioned program.
+
+    Reversing all elements twice would make XLA move a batch that it had to partition by itself.
+    """
+
+    def reverse(array):
+        return lax.optimization_barrier(array.ravel()[::-1]).reshape(array.shape)
+
+    return launch.on_xla(*map(reverse, map(reverse, arrays)))
+
+
 def sharded(example, mode):
     """A function of the op's arrays, and a mesh and specs that shard their batch."""
     kind = AxisType.Auto if mode == "automatic" else AxisType.Explicit
@@ -231,16 +238,13 @@ def sharded(example, mode):
 
 @pytest.mark.parametrize(
     "mode",
-    [
-        "automatic",
-        *(pytest.param(m, marks=pytest.mark.thorough) for m in ("explicit", "shard_map")),
-    ],
+    ["automatic", "explicit", "shard_map"],
 )
-def test_a_sharded_batch_is_not_gathered(example, mode, monkeypatch):
+def test_a_sharded_batch_is_not_gathered(example, mode, monkeypatch, retrace):
     if ON_GPU:
         pytest.skip("runs on four host devices, and so in the suite without a GPU")
-    # Interpreted kernels are loops over flat indices, which XLA could not partition by itself.
-    interpreter.install(monkeypatch)
+    monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
+    monkeypatch.setattr(Launch, "on_batch", unpartitionable)
     arrays = example.arrays((4,))
     want = jax.jit(gradients(functools.partial(example, implementation="xla")))(arrays)
     function, shardings = sharded(example, mode)

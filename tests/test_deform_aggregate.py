@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._sampling.image_gradient import BySorting
 from tests import reference
 from tests.geometry import Conv, windows
 from tests.harness import (
-    IMAGE_KERNELS,
     ON_GPU,
     bf16,
     cases,
@@ -21,11 +21,17 @@ from tests.harness import (
     check_large,
     f16,
     f32,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     with_gradients,
     xla_oracle,
+)
+from tests.routes import (
+    ATOMICS,
+    SORTING,
+    SUMS,
+    on,
+    selected,
 )
 
 
@@ -71,7 +77,8 @@ LARGE = {
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    check(case.function(implementation), case.oracle(), case.arrays())
+    route = on(implementation, SUMS | SORTING)
+    check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
@@ -100,17 +107,17 @@ def test_a_window_as_large_as_the_image_with_80_groups(implementation):
 @pytest.mark.parametrize("depth", [3, 8])
 def test_atomics_give_the_same_gradients(depth, kernels):
     case = Aggregate((2, 5, 4, 2 * depth), (3, 3), groups=2, dtype=bf16 if depth == 8 else f32)
-    check(case.function("pallas", reproducible=False), case.oracle(), case.arrays())
+    function = case.function(kernels, reproducible=False)
+    check(function, case.oracle(), case.arrays(), route=SUMS | ATOMICS)
 
 
-@pytest.mark.parametrize(("depth", "image"), [(4, ["add_to_corners"]), (32, IMAGE_KERNELS)])
-def test_both_passes_lower_to_mosaic_kernels_with_atomics_only_for_narrow_rows(depth, image):
-    case = Aggregate((2, 5, 4, depth), (3, 3), dtype=bf16, scale=2.0, remove_center=True)
-    found = kernels_of_both_passes(case.function(None, reproducible=False), case.arrays())
-    assert found == sorted(["sum_samples", "sum_gradients", *image])
+def test_deep_rows_are_sorted_even_where_atomics_are_allowed():
+    case = Aggregate((2, 5, 4, 32), (3, 3))
+    config = selected(case.function(None, reproducible=False), case.arrays())
+    assert isinstance(config.image_gradient, BySorting)
 
 
 @needs_gpu
 @cases(LARGE)
-def test_large_shapes_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays())
+def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
+    check_large(case.function(None), case.arrays(), kernels, SUMS | SORTING)

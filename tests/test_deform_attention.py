@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
-from jaxdeform._kernels import square_scatter
+from jaxdeform._runtime.op import Spec
+from jaxdeform._sampling.image_gradient import config as image_gradient
+from jaxdeform._sampling.layouts import Sums
+from jaxdeform._sampling.positions import LevelSampler
+from jaxdeform._sampling.samples import Points
 from tests import reference
 from tests.harness import (
-    IMAGE_KERNELS,
     ON_GPU,
     bf16,
     cases,
@@ -21,13 +24,19 @@ from tests.harness import (
     check_large,
     f16,
     f32,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     off_the_grid,
     torch_oracle,
     with_gradients,
     xla_oracle,
+)
+from tests.routes import (
+    SORTING,
+    SUMS,
+    TILES,
+    changed,
+    on,
 )
 
 
@@ -90,26 +99,34 @@ DECODERS = {
 }
 
 
-@pytest.fixture
-def squares(monkeypatch, retrace):
-    monkeypatch.setattr(square_scatter, "is_faster", lambda *_: True)
+def taking(route, case):
+    """An `implementation` whose gradient to the values goes by `TILES` or by `SORTING`."""
+    arrays, sampler = case.arrays(), LevelSampler(case.levels, case.border, True, case.counts)
+    shape = 2, case.queries, case.heads, sum(case.counts), 2
+    task = sampler, arrays["value"], Points(Spec(shape, f32), None)
+    if route == TILES:
+        return changed(case.function(None), arrays, image_gradient=image_gradient.by_tiles(*task))
+    by_sorting = image_gradient.by_sorting(*task, Sums(case.depth))
+    return changed(case.function(None), arrays, image_gradient=by_sorting)
 
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    check(case.function(implementation), case.oracle(), case.arrays())
+    route = on(implementation, SUMS | (TILES if case.method == "bilinear" else SORTING))
+    check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @cases({name: SMALL[name] for name in ("detr", "d-fine")})
-def test_the_sorted_route_matches_the_loop(case, kernels, monkeypatch, retrace):
-    monkeypatch.setattr(square_scatter, "is_faster", lambda *_: False)
-    check(case.function("pallas"), case.oracle(), case.arrays())
+def test_the_sorted_route_matches_the_loop(case, kernels):
+    check(case.function(taking(SORTING, case)), case.oracle(), case.arrays(), route=SUMS | SORTING)
 
 
-def test_squares_of_every_size_and_with_many_samples(kernels, squares):
+def test_tiles_of_every_size_and_with_many_samples(kernels):
     case = Attention(((33, 30), (9, 7), (3, 5)), (4, 2, 3), queries=270, heads=1, depth=24)
-    function = case.function("pallas")
-    check(function, xla_oracle(function), case.arrays())
+    in_tiles = taking(TILES, case)
+    assert in_tiles.config.image_gradient.edges == (8, 4, 2)
+    function = case.function(in_tiles)
+    check(function, xla_oracle(function), case.arrays(), route=SUMS | TILES)
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
@@ -184,20 +201,13 @@ def test_no_queries(implementation):
     assert y.shape == (2, 0, 8) and not gradients["value"].any()
 
 
-@cases({name: SMALL[name] for name in ("d-fine", "discrete")})
-def test_both_passes_lower_to_mosaic_kernels(case):
-    found = kernels_of_both_passes(case.function(None), case.arrays())
-    image = ["mark_squares", "sum_squares"] if case.method == "bilinear" else IMAGE_KERNELS
-    assert found == sorted(["sum_samples", "sum_gradients", *image])
-
-
 @needs_gpu
 @cases(LARGE)
-def test_large_shapes_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays())
+def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
+    check_large(case.function(None), case.arrays(), kernels, SUMS | SORTING)
 
 
 @needs_gpu
 @cases(DECODERS)
-def test_large_decoders_in_squares_match_float64_and_repeat_exactly(case, squares):
-    check_large(case.function(None), case.arrays())
+def test_large_decoders_in_tiles_match_float64_and_repeat_exactly(case):
+    check_large(case.function(None), case.arrays(), taking(TILES, case), SUMS | TILES)

@@ -1,6 +1,7 @@
 """Outputs and all gradients against independent oracles."""
 
 import functools
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
@@ -10,10 +11,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
-from jaxdeform._kernels import lanes
-from jaxdeform._kernels.fused import backward as fused_backward
-from jaxdeform._kernels.fused import forward as fused_forward
-from jaxdeform._ops.deform_conv import api as op
+from jaxdeform._ops.deform_conv import config
+from jaxdeform._runtime.device import A100, B200, H100, Device
+from jaxdeform._runtime.op import Spec
+from jaxdeform._sampling.gather import Gather
 from tests import reference
 from tests.geometry import Conv, convs
 from tests.harness import (
@@ -30,6 +31,18 @@ from tests.harness import (
     with_gradients,
     xla_oracle,
 )
+from tests.routes import (
+    ATOMICS,
+    COLUMNS,
+    FUSED,
+    FUSED_BACKWARD,
+    FUSED_FORWARD,
+    SORTING,
+    changed,
+    kernel_names,
+    on,
+    selected,
+)
 
 SMALL = {
     "v1-rgb": Conv((2, 5, 7, 3), (3, 3), mask=False, bias=True),
@@ -43,7 +56,7 @@ SMALL = {
     "3-d": Conv((1, 3, 4, 3, 4), (2, 3, 2), offset_groups=2, border="caffe", sigma=0.7),
 }
 
-FUSED = {
+SMALL_FUSED = {
     "ragged": Conv((5, 7, 7, 72), (2, 1), 72, dtype=bf16),
     "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
     "wide": Conv((2, 11, 32), (1,), 200, offset_groups=2, dtype=bf16),
@@ -72,12 +85,14 @@ LARGE = {
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    check(case.function(implementation), case.oracle(), case.arrays())
+    route = on(implementation, COLUMNS | SORTING)
+    check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @hypothesis.given(case=convs())
 def test_any_geometry_matches_the_loop(case, implementation):
-    check(case.function(implementation), case.oracle(), case.arrays())
+    route = on(implementation, COLUMNS | SORTING)
+    check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @cases({name: SMALL[name] for name in ("v1-rgb", "narrow-groups", "3-d")})
@@ -90,26 +105,41 @@ def test_im2col_matches_the_loop(case, implementation):
         **case.options,
         implementation=implementation,
     )
-    check(function, case.oracle(reference.im2col, size=case.size), arrays)
+    oracle = case.oracle(reference.im2col, size=case.size)
+    check(function, oracle, arrays, route=on(implementation, COLUMNS | SORTING))
 
 
 @pytest.fixture
-def fused(kernels, monkeypatch):
-    """Takes the fused kernels however small the shapes, and gives their blocks several turns."""
-    monkeypatch.setattr(fused_forward, "is_faster", lambda *_: True)
-    monkeypatch.setattr(fused_backward, "is_faster", lambda plan, _: plan.one_group_a_step)
-    monkeypatch.setattr(lanes, "multiprocessors", lambda: 4)
+def fused(kernels, device):
+    """Gives a case's function on the fused kernels, however small its shapes, and their route."""
+    if device.capability != (9, 0):
+        pytest.skip("the fused kernels need Hopper")
+
+    def on_fused_kernels(case, **more):
+        types, (images, *_, channels) = case.types(), case.x
+        x = Spec((images, 1, case.offset_groups, channels // case.offset_groups), case.dtype)
+        tiling = config.fused_tiling(x, types["kernel"], device)
+        more["forward"] = config.fused_forward(tiling)
+        if tiling.one_group_a_step:
+            # On a small card, a block gets several tiles of pixels.
+            pixels = images * math.prod(case.out)
+            more["backward"] = config.fused_backward(tiling, pixels, Device((9, 0), 4))
+        route = SORTING | (FUSED if tiling.one_group_a_step else FUSED_FORWARD)
+        return case.function(changed(case.function(None), types, **more)), route
+
+    return on_fused_kernels
 
 
-@cases(FUSED)
+@cases(SMALL_FUSED)
 def test_fused_kernels_match_the_loop(case, fused):
-    check(case.function("pallas"), case.oracle(), case.arrays())
+    function, route = fused(case)
+    check(function, case.oracle(), case.arrays(), route=route)
 
 
 @pytest.mark.thorough
 def test_fused_kernels_run_from_several_threads(fused):
     case = Conv((1, 5, 6, 40), (1, 1), 8, dtype=bf16)
-    both = check(case.function("pallas"), case.oracle(), case.arrays())
+    both = check(fused(case)[0], case.oracle(), case.arrays(), route=FUSED | SORTING)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: wide(both()), range(4)))
     jax.tree.map(assert_array_equal, results, [wide(both())] * 4)
@@ -122,24 +152,42 @@ def test_fused_kernels_keep_what_is_not_finite_in_its_place(fused):
     x[0] = np.inf
     positions = np.array([4.5, 1e20, np.nan, -1.5, 1.5], f32)
     arrays = {"x": x, "offset": (positions - np.arange(5, dtype=f32))[:, None], "kernel": kernel}
-    function = functools.partial(jd.deform_conv, implementation="pallas")
-    y, gradients = wide(with_gradients(function)(arrays, np.ones((5, 8), bf16)))
+    function, _ = fused(Conv((1, 5, 40), (1,), 8, mask=False, dtype=bf16))
+    both = with_gradients(function).lower(arrays, np.ones((5, 8), bf16))
+    assert set(kernel_names(both.as_text())) == FUSED | SORTING
+    y, gradients = wide(both.compile()(arrays, np.ones((5, 8), bf16)))
     assert_array_equal(y[:, 0], [20, 0, np.nan, 0, 40])
     assert_array_equal(gradients["offset"][[0, 1, 3, 4], 0], [-320, 0, 0, 0])
     assert_array_equal(gradients["x"][:, 0], [0, 4, 4, 0, 4])
 
 
 @pytest.mark.thorough
-def test_fused_gradients_in_bands_give_the_whole(fused, monkeypatch, retrace):
-    monkeypatch.setattr(op, "_SCRATCH_BYTES", 50_000)
+def test_fused_gradients_in_chunks_of_an_image_give_the_whole(fused):
     case = Conv((1, 15, 12, 40), (1, 2), 8, dtype=bf16)
-    check(case.function("pallas"), case.oracle(), case.arrays())
+    function, _ = fused(case, backward_chunk=config.Chunk(images=1, queries=50))
+    check(function, case.oracle(), case.arrays(), route=FUSED | SORTING)
+
+
+def large_route(name, device):
+    if not name.startswith("fused") or device.capability != (9, 0):
+        return COLUMNS
+    one_pass = dict.fromkeys(["fused-narrow", "fused-float16"], FUSED_FORWARD)
+    return (one_pass | {"fused-two-groups": FUSED_BACKWARD}).get(name, FUSED)
+
+
+@pytest.mark.parametrize("card", [H100, A100, B200], ids=["H100", "A100", "B200"])
+def test_only_hopper_fuses_and_only_where_there_is_enough_work(card):
+    for name, case in LARGE.items():
+        chosen, route = selected(case.function(None), case.types(), card), large_route(name, card)
+        assert isinstance(chosen.forward, Gather) == ("fused_forward" not in route), name
+        assert isinstance(chosen.backward, Gather) == ("fused_backward" not in route), name
 
 
 @needs_gpu
-@cases(LARGE)
-def test_large_shapes_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays())
+@pytest.mark.parametrize("name", LARGE)
+def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
+    case = LARGE[name]
+    check_large(case.function(None), case.arrays(), kernels, large_route(name, device) | SORTING)
 
 
 def test_float64_goes_through_xla():
@@ -151,7 +199,7 @@ def test_float64_goes_through_xla():
 def test_kernels_run_with_x64_enabled(kernels):
     case = Conv((1, 4, 5, 4), (2, 2))
     with jax.enable_x64(True):
-        check(case.function("pallas"), case.oracle(), case.arrays())
+        check(case.function(kernels), case.oracle(), case.arrays(), route=COLUMNS | SORTING)
 
 
 @pytest.mark.parametrize("sigma", [0.0, 2.0])
@@ -169,20 +217,40 @@ def test_matches_torchvision(sigma, implementation):
     check(case.function(implementation), torch_oracle(torchvision), case.arrays())
 
 
-@pytest.mark.parametrize("budget", [50_000, 2_000], ids=["images", "bands"])
-def test_chunks_give_the_whole(budget, kernels, monkeypatch, retrace):
-    monkeypatch.setattr(op, "_SCRATCH_BYTES", budget)
-    case = Conv((5 if budget > 10_000 else 2, 5, 7, 4), (3, 3))
-    check(case.function("pallas"), case.oracle(), case.arrays())
+@pytest.mark.parametrize(
+    ("images", "chunk"),
+    [(5, config.Chunk(3, 35)), (2, config.Chunk(1, 8))],
+    ids=["images", "queries"],
+)
+def test_chunks_give_the_whole(images, chunk, kernels):
+    case = Conv((images, 5, 7, 4), (3, 3))
+    chunked = changed(case.function(None), case.types(), forward_chunk=chunk, backward_chunk=chunk)
+    check(case.function(chunked), case.oracle(), case.arrays(), route=COLUMNS | SORTING)
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunk"),
+    [
+        ((2, 64, 64, 64), (2, 4096)),
+        ((8, 128, 128, 64), (3, 16384)),
+        ((2, 724, 724, 64), (1, 26209)),
+    ],
+)
+def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
+    """A query takes 14,624 bytes: 768 MiB hold three of these images, and half of it 27,533."""
+    case = Conv(shape, (7, 7), 256, dtype=bf16)
+    assert selected(case.function(None), case.types()).backward_chunk == config.Chunk(*chunk)
 
 
 @needs_gpu
 @pytest.mark.parametrize("reproducible", [True, False])
-def test_zeroed_outputs_stay_zeroed_in_a_loop_over_chunks(reproducible, monkeypatch, retrace):
-    monkeypatch.setattr(op, "_SCRATCH_BYTES", 4_000_000)
-    case = Conv((8, 32, 32, 16), (3, 3), offset_groups=2)
-    function = functools.partial(case.function("pallas"), reproducible=reproducible)
-    check(function, xla_oracle(case.function(None)), case.arrays())
+def test_zeroed_outputs_stay_zeroed_in_a_loop_over_chunks(reproducible, device):
+    case, chunk = Conv((8, 32, 32, 16), (3, 3), offset_groups=2), config.Chunk(2, 1024)
+    function = functools.partial(case.function(None), reproducible=reproducible)
+    chunked = changed(function, case.types(), device, forward_chunk=chunk, backward_chunk=chunk)
+    route = COLUMNS | (SORTING if reproducible else ATOMICS)
+    on_chunks = functools.partial(function, implementation=chunked)
+    check(on_chunks, xla_oracle(function), case.arrays(), route=route)
 
 
 @pytest.mark.parametrize("channels", [1, 40])
@@ -192,14 +260,19 @@ def test_samples_crowded_into_few_cells(channels, implementation):
     y, x, ky, kx = np.indices((9, 11, 3, 3))
     to_one_spot = np.stack([4.3 - (y + ky - 1), 5.5 - (x + kx - 1)], -1).reshape(1, 9, 11, 18)
     arrays["offset"] += to_one_spot.astype(f32)
-    check(case.function(implementation), case.oracle(), arrays)
+    check(
+        case.function(implementation),
+        case.oracle(),
+        arrays,
+        route=on(implementation, COLUMNS | SORTING),
+    )
 
 
 @needs_gpu
 @pytest.mark.parametrize("shape", [(8, 256, 256, 64), (1, 724, 724, 64)])
-def test_scratch_does_not_grow_with_the_columns(shape):
+def test_scratch_does_not_grow_with_the_columns(shape, kernels):
     case = Conv(shape, (7, 7), 256, dtype=bf16)
-    function, arrays = case.function("pallas"), jax.device_put(case.arrays())
+    function, arrays = case.function(kernels), jax.device_put(case.arrays())
     cotangent = function(**arrays)
     both = with_gradients(function).lower(arrays, cotangent).compile()
     assert both.memory_analysis().temp_size_in_bytes < 1e9
@@ -214,4 +287,4 @@ def test_scratch_does_not_grow_with_the_columns(shape):
 def test_images_that_do_not_fit_in_a_16_bit_key(kernels):
     """Their buckets are ordered by cell first. A stride keeps the samples few."""
     case = Conv((2, 33_000, 1), (2,), strides=(10_000,), sigma=5.0)
-    check(case.function("pallas"), case.oracle(), case.arrays())
+    check(case.function(kernels), case.oracle(), case.arrays(), route=COLUMNS | SORTING)

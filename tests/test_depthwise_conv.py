@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
-from jaxdeform._kernels import depthwise
 from jaxdeform._shapes.window import Window
 from tests import reference
 from tests.geometry import Conv, windows
@@ -18,11 +17,15 @@ from tests.harness import (
     check,
     check_large,
     f16,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     torch_oracle,
     with_gradients,
+)
+from tests.routes import (
+    DEPTHWISE,
+    changed,
+    on,
 )
 
 
@@ -65,14 +68,16 @@ LARGE = {
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    check(case.function(implementation), case.oracle(), case.arrays())
+    route = on(implementation, DEPTHWISE)
+    check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @hypothesis.given(window=windows(), channels=st.integers(1, 9), multiplier=st.integers(1, 2))
 def test_any_geometry_matches_the_loop(window, channels, multiplier, implementation):
     image, size, *geometry = window
     case = Depthwise((2, *image, channels), size, multiplier, *geometry)
-    check(case.function(implementation), case.oracle(), case.arrays())
+    route = on(implementation, DEPTHWISE)
+    check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @hypothesis.settings(max_examples=60)
@@ -86,14 +91,14 @@ def test_covers_are_the_inverse_of_positions(size, stride, dilation, low):
     assert sorted(f for f in found if tuple(f[1:]) in real) == sorted(want)
 
 
-def test_a_lane_sums_many_tiles(kernels, monkeypatch):
-    monkeypatch.setattr(depthwise, "_GRADIENT_LANES", 4)
+def test_a_thread_sums_many_tiles(kernels):
     case = Depthwise((5, 33, 3), (2,), 1)
-    check(case.function("pallas"), case.oracle(), case.arrays())
+    few_threads = changed(case.function(None), case.arrays(), gradient_threads=4)
+    check(case.function(few_threads), case.oracle(), case.arrays(), route=DEPTHWISE)
 
 
 def test_an_infinity_reaches_only_its_own_windows(kernels):
-    """Strides and long windows round a lane's taps up, and the extra ones must not be used."""
+    """Strides and long windows round a thread's taps up, and the extra ones must not be used."""
     spike = jnp.zeros((40, 1)).at[10].set(jnp.inf)
     function = functools.partial(
         jd.depthwise_conv,
@@ -129,13 +134,7 @@ def test_matches_torch(implementation):
     check(case.function(implementation), torch_oracle(torch), case.arrays())
 
 
-@cases({name: LARGE[name] for name in ("strided", "long")})
-def test_both_passes_lower_to_mosaic_kernels(case):
-    found = kernels_of_both_passes(case.function(None), case.arrays())
-    assert found == ["depthwise_correlate"] * 2 + ["depthwise_kernel_gradient"]
-
-
 @needs_gpu
 @cases(LARGE)
-def test_large_shapes_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays())
+def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
+    check_large(case.function(None), case.arrays(), kernels, DEPTHWISE)

@@ -17,7 +17,7 @@ from flax import nnx
 import jaxdeform as jd
 from jaxdeform import __main__ as self_check
 from jaxdeform._examples import EXAMPLES
-from jaxdeform._ops.normalize.api import Normalize
+from jaxdeform._ops.normalize.op import Normalize
 from tests.harness import ON_GPU
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -84,13 +84,13 @@ def test_the_self_check_passes():
     command = [sys.executable, "-m", "jaxdeform"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert re.search(rf"deform_conv +{'pallas' if ON_GPU else 'xla'}", output)
+    assert output.count("    Config(") == len(jd.__all__) and "BySorting(" in output
     assert output.count(" ok") == (3 * len(jd.__all__) if ON_GPU else 0)
 
 
 def test_the_self_check_notices_a_wrong_kernel(kernels, monkeypatch, retrace):
     example = next(e for e in EXAMPLES if e.op is jd.normalize)
-    monkeypatch.setattr(self_check, "_BATCH", (5,))
-    assert self_check._error(example, "float32") < 1e-5
+    assert self_check._error(example, "float32", (5,)) < 1e-5
     jax.clear_caches()
-    monkeypatch.setattr(Normalize, "backward", lambda _, wanted, operands, cotangents: cotangents)
-    assert self_check._error(example, "float32") > 0.1
+    monkeypatch.setattr(Normalize, "backward", lambda *arguments: arguments[-1])
+    assert self_check._error(example, "float32", (5,)) > 0.1

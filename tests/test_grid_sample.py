@@ -1,25 +1,34 @@
 import functools
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdeform as jd
+from tests import reference
 from tests.harness import (
-    IMAGE_KERNELS,
+    ON_GPU,
+    assert_close,
     bf16,
     check,
     check_large,
     f16,
     f32,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     off_the_grid,
     torch_oracle,
+    wide,
     with_gradients,
+)
+from tests.routes import (
+    COLUMNS,
+    SORTING,
+    on,
 )
 
 
@@ -34,7 +43,7 @@ def options(mode="bilinear", padding_mode="zeros", align_corners=False):
     return {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
 
 
-@pytest.mark.parametrize(
+small = pytest.mark.parametrize(
     ("shape", "dtype", "more"),
     [
         ((2, 5, 7, 3), bf16, options()),
@@ -45,14 +54,44 @@ def options(mode="bilinear", padding_mode="zeros", align_corners=False):
         ((2, 5, 7, 3), f32, options("nearest", "reflection")),
     ],
 )
-def test_matches_torch(shape, dtype, more, implementation):
+
+
+@small
+def test_matches_the_loop(shape, dtype, more, implementation):
+    function = functools.partial(jd.grid_sample, **more, implementation=implementation)
+    arrays = inputs(shape, (9, 11, 2)[: len(shape) - 2], dtype, **more)
+    oracle = functools.partial(reference.grid_sample, **more)
+    check(function, oracle, arrays, route=on(implementation, COLUMNS | SORTING))
+
+
+@hypothesis.settings(max_examples=6 if ON_GPU else 2)
+@hypothesis.given(
+    image=st.lists(st.integers(1, 5), min_size=2, max_size=3),
+    channels=st.integers(1, 12),
+    more=st.builds(
+        options,
+        st.sampled_from(["bilinear", "nearest"]),
+        st.sampled_from(["zeros", "border", "reflection"]),
+        st.booleans(),
+    ),
+)
+def test_any_geometry_matches_the_loop(image, channels, more, implementation):
+    function = functools.partial(jd.grid_sample, **more, implementation=implementation)
+    arrays = inputs((2, *image, channels), (4, 3, 2)[: len(image)], **more)
+    check(function, functools.partial(reference.grid_sample, **more), arrays)
+
+
+@small
+def test_the_loop_matches_torch(shape, dtype, more):
     functional = pytest.importorskip("torch.nn.functional")
 
     def torch(x, grid):
         return functional.grid_sample(x.movedim(-1, 1), grid, **more).movedim(1, -1)
 
-    function = functools.partial(jd.grid_sample, **more, implementation=implementation)
-    check(function, torch_oracle(torch), inputs(shape, (9, 11, 2)[: len(shape) - 2], dtype, **more))
+    arrays = wide(inputs(shape, (9, 11, 2)[: len(shape) - 2], dtype, **more))
+    cotangent = wide(normal(2, (*arrays["grid"].shape[:-1], shape[-1])))
+    want = torch_oracle(torch)(arrays, cotangent)
+    assert_close(reference.grid_sample(arrays, cotangent, **more), want, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -112,15 +151,6 @@ def test_the_hessian(implementation):
     assert_allclose(hessian, [[0, 0.25], [0.25, 0]], atol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "more", [options(), options("nearest", "border"), options("bilinear", "reflection")]
-)
-def test_both_passes_lower_to_mosaic_kernels(more):
-    arrays = inputs((2, 4, 5, 6, 3), (3, 3, 3), bf16)
-    found = kernels_of_both_passes(functools.partial(jd.grid_sample, **more), arrays)
-    assert found == sorted(["gather_columns", "gather_gradients", *IMAGE_KERNELS])
-
-
 @needs_gpu
 @pytest.mark.parametrize(
     ("shape", "dtype", "more"),
@@ -130,6 +160,6 @@ def test_both_passes_lower_to_mosaic_kernels(more):
         ((2, 17, 19, 21, 5), f32, options(padding_mode="reflection", align_corners=True)),
     ],
 )
-def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, more):
+def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, more, kernels):
     arrays = inputs(shape, shape[1:-1], dtype, **more)
-    check_large(functools.partial(jd.grid_sample, **more), arrays)
+    check_large(functools.partial(jd.grid_sample, **more), arrays, kernels, COLUMNS | SORTING)

@@ -5,32 +5,41 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdeform._kernels import lanes
+from jaxdeform._mosaic import grid, memory, registers
 from tests.harness import ON_GPU
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="would go astray for real")
 
 
-def copy(lane, x, out):
-    lanes.put(out, lane, lanes.take(x, lane))
+def copy(thread, x, out):
+    memory.store(out, thread, memory.load(x, thread))
 
 
-def unused_read_past_the_end(lane, x, out):
-    lanes.take(x, lane + 1)
-    copy(lane, x, out)
+def unused_read_past_the_end(thread, x, out):
+    memory.load(x, thread + 1)
+    copy(thread, x, out)
 
 
-def write_past_the_end(lane, x, out):
-    copy(lane, x, out)
-    lanes.put(out, lane, lanes.zeros(), shift=1, where=lane == 127)
+def write_past_the_end(thread, x, out):
+    copy(thread, x, out)
+    memory.store(out, thread, registers.zeros(), offset=1, where=thread == 127)
 
 
-def missed_write(lane, x, out):
-    lanes.put(out, lane, lanes.take(x, lane), where=lane > 0)
+def missed_write(thread, x, out):
+    memory.store(out, thread, memory.load(x, thread), where=thread > 0)
 
 
-@pytest.mark.parametrize("body", [copy, unused_read_past_the_end, write_past_the_end, missed_write])
-def test_only_a_faulty_kernel_gives_nan(body, kernels):
+def run(body):
     x = jnp.arange(128.0)
-    y = lanes.run(body, (x,), jax.ShapeDtypeStruct.like(x), lanes=128)
-    assert np.isnan(y).any() == (body is not copy)
+    return np.asarray(grid.run(body, (x,), jax.ShapeDtypeStruct.like(x), threads=128))
+
+
+@pytest.mark.parametrize(("body", "first"), [(copy, 0), (missed_write, np.nan)])
+def test_what_no_thread_wrote_is_nan(body, first, kernels):
+    np.testing.assert_array_equal(run(body), [first, *range(1, 128)])
+
+
+@pytest.mark.parametrize("body", [unused_read_past_the_end, write_past_the_end])
+def test_a_stray_access_is_an_error(body, kernels):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="A stray access"):
+        run(body)

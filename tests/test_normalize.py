@@ -13,18 +13,22 @@ from tests.harness import (
     check_large,
     f16,
     f32,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     torch_oracle,
     with_gradients,
 )
+from tests.routes import (
+    LONG_ROWS,
+    SHORT_ROWS,
+    on,
+)
 
 
-def check_formula(implementation, x, **options):
+def check_formula(implementation, x, route=None, **options):
     function = functools.partial(jd.normalize, return_norm=True, implementation=implementation)
     oracle = functools.partial(reference.normalize, **options)
-    check(functools.partial(function, **options), oracle, {"x": x})
+    check(functools.partial(function, **options), oracle, {"x": x}, route=route)
 
 
 @pytest.mark.parametrize(
@@ -48,17 +52,17 @@ def test_worked_gradients(x, dnorm, options, dx, implementation):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "options"),
+    ("shape", "dtype", "options", "route"),
     [
-        ((3, 5, 128), bf16, {}),
-        ((37, 3), f16, {"ord": 1}),
-        ((3, 1001), f32, {"ord": 1, "fix_gradient": True}),
-        ((2, 9, 11, 56), bf16, {"axis": (1, 2, 3)}),
-        ((4, 6, 5), f32, {"axis": (2, 0), "bp_norm": False}),
+        ((3, 5, 128), bf16, {}, SHORT_ROWS),
+        ((37, 3), f16, {"ord": 1}, SHORT_ROWS),
+        ((3, 1001), f32, {"ord": 1, "fix_gradient": True}, LONG_ROWS),
+        ((2, 9, 11, 56), bf16, {"axis": (1, 2, 3)}, LONG_ROWS),
+        ((4, 6, 5), f32, {"axis": (2, 0), "bp_norm": False}, SHORT_ROWS),
     ],
 )
-def test_matches_the_formula(shape, dtype, options, implementation):
-    check_formula(implementation, normal(0, shape, dtype), **options)
+def test_matches_the_formula(shape, dtype, options, route, implementation):
+    check_formula(implementation, normal(0, shape, dtype), on(implementation, route), **options)
 
 
 @hypothesis.given(rows=st.integers(1, 20), length=st.integers(2, 700), ord=st.sampled_from([1, 2]))
@@ -80,17 +84,15 @@ def test_16_bit_squares_do_not_overflow(implementation):
     assert (y.tolist(), norm.item(), norm.dtype) == ([[0.5] * 4], pytest.approx(60_000), f32)
 
 
-@pytest.mark.parametrize(("length", "passes"), [(2048, []), (100_001, ["sum_row_parts"])])
-@pytest.mark.parametrize("ord", [1, 2])
-def test_both_passes_lower_to_mosaic_kernels(length, passes, ord):
-    function = functools.partial(jd.normalize, ord=ord, return_norm=True, implementation="pallas")
-    found = kernels_of_both_passes(function, {"x": normal(0, (3, length), bf16)})
-    assert found == ["finish_rows"] * 2 + passes * 2
-
-
 @needs_gpu
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((7001, 512), bf16), ((70_001, 3), f32), ((5, 739_328), f16)]
+    ("shape", "dtype", "route"),
+    [
+        ((7001, 512), bf16, SHORT_ROWS),
+        ((70_001, 3), f32, SHORT_ROWS),
+        ((5, 739_328), f16, LONG_ROWS),
+    ],
 )
-def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype):
-    check_large(functools.partial(jd.normalize, return_norm=True), {"x": normal(0, shape, dtype)})
+def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, route, kernels):
+    function = functools.partial(jd.normalize, return_norm=True)
+    check_large(function, {"x": normal(0, shape, dtype)}, kernels, route)

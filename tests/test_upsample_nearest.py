@@ -15,11 +15,14 @@ from tests.harness import (
     check_large,
     f16,
     f32,
-    kernels_of_both_passes,
     needs_gpu,
     normal,
     torch_oracle,
     with_gradients,
+)
+from tests.routes import (
+    BOXES,
+    on,
 )
 
 
@@ -37,9 +40,9 @@ def upsample(implementation):
         ((2, 14, 9, 4), f32, {"size": (46, 4)}, (46, 4)),
     ],
 )
-def test_matches_the_loop(shape, dtype, options, size, upsample):
+def test_matches_the_loop(shape, dtype, options, size, upsample, implementation):
     function, x = functools.partial(upsample, **options), normal(0, shape, dtype)
-    y, _ = check(function, reference.upsample, {"x": x})()
+    y, _ = check(function, reference.upsample, {"x": x}, route=on(implementation, BOXES))()
     assert y.shape == (shape[0], *size, shape[-1])
 
 
@@ -75,17 +78,11 @@ def test_labels_keep_their_dtype(dtype):
     assert_array_equal(jd.upsample_nearest(x, size=(5,)), x[[0, 0, 1, 1, 2]], strict=True)
 
 
-@pytest.mark.parametrize("size", [(6, 10), (7, 10)])
-def test_both_passes_lower_to_mosaic_kernels(size):
-    function = functools.partial(jd.upsample_nearest, size=size, implementation="pallas")
-    found = kernels_of_both_passes(function, {"x": normal(0, (2, 3, 5, 3), bf16)})
-    assert found == ["copy_to_boxes", "sum_boxes"]
-
-
 @needs_gpu
 @pytest.mark.parametrize(
     ("shape", "size"),
     [((3, 25, 42, 256), (50, 84)), ((3, 13, 21, 7), (25, 42)), ((1, 48_001, 2), (96_001,))],
 )
-def test_large_shapes_match_float64_and_repeat_exactly(shape, size):
-    check_large(functools.partial(jd.upsample_nearest, size=size), {"x": normal(0, shape, bf16)})
+def test_large_shapes_match_float64_and_repeat_exactly(shape, size, kernels):
+    function = functools.partial(jd.upsample_nearest, size=size)
+    check_large(function, {"x": normal(0, shape, bf16)}, kernels, BOXES)

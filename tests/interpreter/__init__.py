@@ -1,0 +1,52 @@
+"""Runs the kernels' real bodies on a CPU, by swapping `_mosaic`'s instructions for their meanings.
+
+Most kernels run in NumPy, which needs no compiler. Those that wait on barriers run in Pallas's GPU
+interpreter, which gives each warpgroup a thread. In both, memory that nobody wrote is NaN.
+"""
+
+import jax
+
+from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp, wgmma
+from jaxdeform._runtime import lowering
+from tests.interpreter import arithmetic, hopper, lockstep
+
+
+def install(monkeypatch):
+    for module, functions in _MEANINGS.items():
+        for function in functions:
+            monkeypatch.setattr(module, function.__name__, function)
+    monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
+
+
+def kernel(body, name, types, blocks, warpgroups, scratch=()):
+    if scratch:
+        run = hopper.kernel(body, name, types, blocks, warpgroups, scratch)
+    else:
+        run = lockstep.kernel(body, types, blocks, warpgroups)
+    run.__name__ = f"{name}_interpreted"  # which `routes.kernel_names` finds in the program
+    return jax.jit(run)
+
+
+def kernel_on_zeros(*args):
+    return kernel(*args)
+
+
+def load(ref, *args, **kwargs):
+    return (lockstep if isinstance(ref, lockstep.Ref) else hopper).load(ref, *args, **kwargs)
+
+
+def store(ref, *args, **kwargs):
+    return (lockstep if isinstance(ref, lockstep.Ref) else hopper).store(ref, *args, **kwargs)
+
+
+_MEANINGS = {
+    grid: (kernel, kernel_on_zeros),
+    memory: (load, store, lockstep.atomic_add, lockstep.atomic_or),
+    registers: (
+        *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
+        *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
+    ),
+    shared_memory: (lockstep.with_accumulators, lockstep.accumulate),
+    warp: (arithmetic.shuffle, arithmetic.shuffle_xor, arithmetic.reduce_max),
+    wgmma: (hopper.join, hopper.split, hopper.with_accumulator, hopper.multiply),
+}

@@ -1,0 +1,51 @@
+"""What `registers` and `warp` mean, in the few primitives that both interpreters take."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdeform._mosaic.ptx import WARP, WARPGROUP
+
+
+def thread_index():
+    return lax.iota(jnp.int32, WARPGROUP)
+
+
+def zeros(width=None, dtype=jnp.float32):
+    return jnp.zeros((WARPGROUP, width) if width else WARPGROUP, dtype)
+
+
+def widen(values):
+    return values.astype(jnp.float32)
+
+
+def popcount(words):
+    return lax.population_count(words)
+
+
+def pack(numbers):
+    return lax.concatenate([lax.expand_dims(number, [1]) for number in numbers], 1)
+
+
+def unpack(values):
+    return [lax.index_in_dim(values, i, 1, keepdims=False) for i in range(values.shape[1])]
+
+
+def where(condition, a, b):
+    return jnp.where(lax.expand_dims(condition, [1]), a, b)
+
+
+def shuffle(values, lane, lanes=WARP):
+    return _from_threads(values, (thread_index() & -lanes) + (lane & (lanes - 1)))
+
+
+def shuffle_xor(values, bits):
+    return _from_threads(values, thread_index() ^ bits)
+
+
+def reduce_max(counts):
+    return counts.max()
+
+
+def _from_threads(numbers, threads):
+    axes = lax.GatherDimensionNumbers((), (0,), (0,))
+    return lax.gather(numbers, lax.expand_dims(threads, [1]), axes, (1,), mode="promise_in_bounds")

@@ -1,0 +1,108 @@
+"""A call on every route of every op, in shapes that take each of the kernels' branches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+
+import jaxdeform as jd
+from jaxdeform._runtime.op import Spec
+from tests import routes
+from tests.geometry import Conv
+from tests.harness import bf16, f16, f32, with_gradients
+from tests.routes import ATOMICS, COLUMNS, SORTING, SUMS, TILES
+
+
+@dataclasses.dataclass
+class Program:
+    op: Callable
+    types: dict
+    route: set
+    on_hopper: set | None = None  # if its route differs
+
+    def route_on(self, device):
+        return self.on_hopper if self.on_hopper and device.capability == (9, 0) else self.route
+
+    def traced(self, place=lambda types: types):
+        """Both passes."""
+        function = functools.partial(self.op, implementation="pallas")
+        arguments = self.types, jax.eval_shape(function, **self.types)
+        return with_gradients(function).trace(*place(arguments))
+
+
+def conv(case, on_hopper=COLUMNS):
+    return Program(case.function(None), case.types(), COLUMNS | SORTING, on_hopper | SORTING)
+
+
+def call(op, route, dtype, options=(), **shapes):
+    dtypes = {"grid": f32, "locations": f32}
+    types = {name: Spec(shape, dtypes.get(name, dtype)) for name, shape in shapes.items()}
+    return Program(functools.partial(op, **dict(options)), types, route)
+
+
+def aggregate(route, dtype, depth, **options):
+    shapes = {"x": (2, 9, 8, 2 * depth), "offset": (2, 9, 8, 32), "weights": (2, 9, 8, 16)}
+    options |= {"offset_scale": 2.0, "remove_center": True}
+    return call(jd.deform_aggregate, SUMS | route, dtype, options, **shapes)
+
+
+def attention(route, dtype, depth, **options):
+    points = 2, 30, 3, 2, 4
+    shapes = {"value": (2, 500, 3, depth), "locations": (*points, 2), "weights": points}
+    options["level_shapes"] = (20, 20), (10, 10)
+    return call(jd.deform_attention, SUMS | route, dtype, options, **shapes)
+
+
+def warp(dtype, x, **options):
+    grid = *x[:-1], len(x) - 2
+    return call(jd.grid_sample, COLUMNS | SORTING, dtype, options, x=x, grid=grid)
+
+
+def depthwise(dtype, x, size, multiplier=1, **options):
+    kernel = *size, 1, multiplier * x[-1]
+    return call(jd.depthwise_conv, routes.DEPTHWISE, dtype, options, x=x, kernel=kernel)
+
+
+def blocks(dtype, x, **options):
+    return call(jd.block_expand, routes.BLOCKS, dtype, options, x=x)
+
+
+PROGRAMS = {
+    "conv": conv(Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16), routes.FUSED),
+    "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), routes.FUSED),
+    "conv-narrow-groups": conv(
+        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), routes.FUSED_FORWARD
+    ),
+    "conv-3-d": conv(Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2)),
+    "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe")),
+    "im2col": call(
+        jd.deform_im2col,
+        COLUMNS | SORTING,
+        f16,
+        {"kernel_size": (3,)},
+        x=(2, 9, 3),
+        offset=(2, 9, 3),
+    ),
+    "aggregate": aggregate(SORTING, bf16, 32),
+    "aggregate-atomics": aggregate(ATOMICS, f32, 4, reproducible=False),
+    "attention": attention(TILES, bf16, 32),
+    "attention-odd": attention(TILES, f32, 7, border="caffe"),
+    "attention-discrete": attention(SORTING, f16, 16, method="discrete"),
+    "grid_sample": warp(f32, (2, 9, 8, 3)),
+    "grid_sample-3-d": warp(bf16, (2, 4, 5, 6, 3), padding_mode="reflection"),
+    "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
+    "depthwise-3x3": depthwise(bf16, (2, 20, 20, 8), (3, 3)),
+    "depthwise-dilated": depthwise(f32, (2, 20, 20, 8), (3, 3), kernel_dilation=3),
+    "depthwise-5x5": depthwise(f16, (2, 9, 9, 8), (5, 5)),
+    "depthwise-7x7": depthwise(bf16, (2, 14, 14, 8), (7, 7), strides=2),
+    "depthwise-1-d": depthwise(f32, (2, 99, 7), (5,), multiplier=2),
+    "normalize": call(jd.normalize, routes.SHORT_ROWS, bf16, {"return_norm": True}, x=(3, 2048)),
+    "normalize-long": call(jd.normalize, routes.LONG_ROWS, f32, {"ord": 1}, x=(3, 100_001)),
+    "upsample": call(jd.upsample_nearest, routes.BOXES, bf16, {"size": (7, 10)}, x=(2, 3, 5, 3)),
+    "blocks-by-channel": blocks(bf16, (2, 9, 9, 8), block=(3, 3), padding=1),
+    "blocks-by-tap": blocks(f32, (2, 5, 9, 9, 4), block=(2, 3, 3), strides=2, order="tap"),
+    "block_shrink": call(
+        jd.block_shrink, routes.BLOCKS, f16, {"size": (5,), "block": (3,)}, blocks=(2, 3, 6)
+    ),
+}

@@ -1,0 +1,51 @@
+"""The kernels of each route, and how a test asks for one and sees that it got it."""
+
+import dataclasses
+import re
+
+from jaxdeform._runtime.device import H100
+from jaxdeform._runtime.op import Kernels
+from jaxdeform._runtime.routes import configs
+
+COLUMNS = {"gather_columns", "gather_gradients"}
+FUSED = {"fused_forward", "fused_backward", "sum_dots"}
+FUSED_FORWARD = {"fused_forward", "gather_gradients"}
+FUSED_BACKWARD = {"gather_columns", "fused_backward", "sum_dots"}
+SUMS = {"sum_samples", "sum_gradients"}
+SORTING = {"find_cells", "write_entries", "sum_segments", "sum_pixels"}
+TILES = {"mark_tiles", "sum_tiles"}
+ATOMICS = {"add_to_corners"}
+DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
+SHORT_ROWS = {"finish_rows"}
+LONG_ROWS = {"sum_row_segments", "finish_rows"}
+BOXES = {"copy_to_boxes", "sum_boxes"}
+BLOCKS = {"expand_blocks", "shrink_blocks"}
+
+
+def on(implementation, route):
+    """What a test that runs on both implementations expects."""
+    return set() if implementation == "xla" else route
+
+
+def selected(function, arrays, device=H100):
+    """The `Config` that `function(**arrays)` gets on a card."""
+    (config,) = configs(device, lambda arrays: function(**arrays, implementation="pallas"), arrays)
+    return config
+
+
+def changed(function, arrays, device=H100, **fields):
+    """An `implementation` with the selected `Config`, but for these fields."""
+    return Kernels(config=dataclasses.replace(selected(function, arrays, device), **fields))
+
+
+def kernel_names(text):
+    """Of the kernels in a lowered program, Mosaic's or interpreted."""
+    calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
+    # JAX 0.10 renames a kernel that closes over refs, as only these do.
+    closing = {"global.add": "add_to_corners", "global.or": "mark_tiles", "": "write_entries"}
+    names = [
+        name.replace("new_body", next(closing[code] for code in closing if code in call))
+        for name, call in zip(names, calls, strict=True)
+    ]
+    return sorted(names + re.findall(r"call @(\w+)_interpreted", text))

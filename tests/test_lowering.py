@@ -1,0 +1,21 @@
+"""Every route lowers to Mosaic on this version of JAX. `tests/compile` goes on to machine code."""
+
+import pytest
+
+from jaxdeform._runtime.device import default_device
+from tests.programs import PROGRAMS
+from tests.routes import kernel_names
+
+# Between them these have every kernel. The others differ in shapes and dtypes alone.
+QUICK = {
+    *("conv", "aggregate-atomics", "attention", "grid_sample-nearest", "depthwise-7x7"),
+    *("normalize-long", "upsample", "blocks-by-channel"),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n not in QUICK)) for n in PROGRAMS]
+)
+def test_both_passes_lower_to_mosaic_kernels(name):
+    text = PROGRAMS[name].traced().lower(lowering_platforms=("cuda",)).as_text()
+    assert set(kernel_names(text)) == PROGRAMS[name].route_on(default_device())
