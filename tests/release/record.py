@@ -79,7 +79,7 @@ def _parameters(function):
     return [
         ", ".join([p.name, p.kind.name.lower(), *_default(p)])
         for p in parameters
-        if p.name not in ("self", "parent")  # linen's own, whose default has no stable name
+        if p.name not in ("self", "parent", "name")  # linen puts its own two after any field
     ]
 
 
