@@ -1,13 +1,12 @@
-"""How a layer describes its parameters, so that either framework can hold them.
+"""What every layer is made of.
 
-A layer has two methods. `_parts` takes channel counts and lists its parameters and sublayers,
-which linen makes in a call and NNX in the constructor. `_forward` takes an object that has them as
-attributes, and then the call's arguments.
+A layer is its fields and two methods. `_setup` declares its parameters and sublayers to a
+`Builder`: linen runs it in each call, and NNX once, in the constructor. `_forward` is the call, and
+finds what was declared as attributes of its first argument.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Protocol
 
 import jax
 from flax.typing import Initializer
@@ -22,44 +21,28 @@ lecun_normal = jax.nn.initializers.lecun_normal()
 xavier_uniform = jax.nn.initializers.xavier_uniform()
 
 
-@dataclasses.dataclass(frozen=True)
-class Param:
-    init: Initializer
-    shape: Shape
+class Builder(Protocol):
+    """Adds parts to a layer, each with the layer's `dtype`, `param_dtype` and `precision`.
 
+    Options have Flax's names and defaults. NNX draws a key for each parameter as it is added, so
+    the order of the calls decides which initial values a seed gives.
+    """
 
-@dataclasses.dataclass(frozen=True)
-class Sublayer:
-    kind: Literal["dense", "conv", "depthwise", "norm"]
-    inputs: int
-    outputs: int
-    options: dict[str, Any]  # which have the same names in linen and NNX
+    def param(self, name: str, init: Initializer, shape: Shape) -> None: ...
 
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        """Of its parameters."""
-        bias = {"bias": (self.outputs,)} if self.options.get("use_bias", True) else {}
-        if self.kind == "norm":
-            return {"scale": (self.outputs,), **bias}
-        inputs = 1 if self.kind == "depthwise" else self.inputs
-        return {"kernel": (*self.options.get("kernel_size", ()), inputs, self.outputs), **bias}
+    def dense(self, name: str, inputs: int, outputs: int, **options: Any) -> None: ...
 
+    def conv(self, name: str, inputs: int, outputs: int, size: Shape, **options: Any) -> None: ...
 
-Parts = dict[str, Param | Sublayer | None]
+    def depthwise_conv(self, name: str, channels: int, size: Shape) -> None: ...
+
+    def layer_norm(self, name: str, channels: int, epsilon: float) -> None: ...
+
+    def absent(self, name: str) -> None:
+        """A part that the fields leave out, and that reads as None."""
 
 
 class Layer:
-    def _options(self, *names: str) -> dict[str, Any]:
-        """Some fields, to be passed on under their own names."""
-        return {name: getattr(self, name) for name in names}
-
-    def _projection(self, inputs: int, outputs: int, **options: Any) -> Sublayer:
-        fields = self._options("dtype", "param_dtype", "precision", "kernel_init", "bias_init")
-        return Sublayer("dense", inputs, outputs, fields | options)
-
-    def _predictor(self, inputs: int, outputs: int, bias_init: Initializer = zeros) -> Sublayer:
-        return self._projection(inputs, outputs, kernel_init=zeros, bias_init=bias_init)
-
     def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
         """Sows `locate()`, if the caller collects intermediates."""
         raise NotImplementedError

@@ -13,9 +13,8 @@ from jax import Array
 
 from jaxdeform import deform_aggregate
 from jaxdeform._layers.base import (
+    Builder,
     Layer,
-    Parts,
-    Sublayer,
     check_unprojected,
     softmax_groups,
     xavier_uniform,
@@ -25,6 +24,7 @@ from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import Padding, Steps, Window, window_size
 from jaxdeform.points._locate import in_windows
 
@@ -55,14 +55,10 @@ class _Block(Layer):
         checks.divides("group", self.group, features, "features")
         return self.group * (math.prod(size) - bool(self.remove_center)), len(size)
 
-    def _depthwise(self, channels: int, size: Sequence[int]) -> Sublayer:
+    def _dw_size(self, size: Sequence[int]) -> Shape:
         if len(window_size("dw_kernel_size", size)) != len(self.kernel_size):
             raise ValueError(f"dw_kernel_size must be as long as kernel_size, but it is {size}.")
-        options = self._options("dtype", "param_dtype", "implementation")
-        return Sublayer("depthwise", channels, channels, {"kernel_size": size, **options})
-
-    def _centre_shares(self, channels: int) -> Sublayer | None:
-        return self._predictor(channels, self.group) if self.center_feature_scale else None
+        return tuple(size)
 
     def _window(self, x: Array) -> Window:
         size = window_size("kernel_size", self.kernel_size)
@@ -72,27 +68,39 @@ class _Block(Layer):
     def _aggregate(self, window: Window, value: Array, offset: Array, weights: Array) -> Array:
         sampler = WindowSampler.over(window, self.border, self.offset_scale, self.remove_center)
         self._sow_points(lambda: in_windows(sampler, offset, weights))
-        options = self._options(
-            *("kernel_size", "strides", "padding", "kernel_dilation", "offset_scale"),
-            *("remove_center", "border", "implementation", "reproducible"),
+        return deform_aggregate(
+            value,
+            offset,
+            weights,
+            kernel_size=self.kernel_size,
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            offset_scale=self.offset_scale,
+            remove_center=self.remove_center,
+            border=self.border,
+            implementation=self.implementation,
+            reproducible=self.reproducible,
         )
-        return deform_aggregate(value, offset, weights, **options)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class DCNv3(_Block):
-    def _parts(self, channels: int, features: int) -> Parts:
+    def _setup(self, add: Builder, channels: int, features: int) -> None:
         samples, rank = self._samples(features)
-        norm = {"epsilon": 1e-6, **self._options("dtype", "param_dtype")}
-        return {
-            "input_proj": self._projection(channels, features),
-            "dw_conv": self._depthwise(channels, self.dw_kernel_size or self.kernel_size),
-            "dw_norm": Sublayer("norm", channels, channels, norm),
-            "offset": self._predictor(channels, samples * rank),
-            "mask": self._predictor(channels, samples),
-            "center_feature_scale_proj": self._centre_shares(channels),
-            "output_proj": self._projection(features, features),
-        }
+        dw_size = self._dw_size(self.dw_kernel_size or self.kernel_size)
+        inits = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
+
+        add.dense("input_proj", channels, features, **inits)
+        add.depthwise_conv("dw_conv", channels, dw_size)
+        add.layer_norm("dw_norm", channels, epsilon=1e-6)
+        add.dense("offset", channels, samples * rank, kernel_init=zeros)
+        add.dense("mask", channels, samples, kernel_init=zeros)
+        if self.center_feature_scale:
+            add.dense("center_feature_scale_proj", channels, self.group, kernel_init=zeros)
+        else:
+            add.absent("center_feature_scale_proj")
+        add.dense("output_proj", features, features, **inits)
 
     def _forward(self, parts: Any, x: Array) -> Array:
         window, value = self._window(x), parts.input_proj(x)
@@ -109,20 +117,22 @@ class DCNv4(_Block):
     output_bias: bool = True
     without_pointwise: bool = False
 
-    def _parts(self, channels: int, features: int) -> Parts:
+    def _setup(self, add: Builder, channels: int, features: int) -> None:
         samples, rank = self._samples(features)
-        parts: Parts = {
-            "offset_mask": self._predictor(channels, samples * (rank + 1)),
-            "center_feature_scale_proj": self._centre_shares(features),
-        }
+        inits = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
+
+        add.dense("offset_mask", channels, samples * (rank + 1), kernel_init=zeros)
+        if self.center_feature_scale:
+            add.dense("center_feature_scale_proj", features, self.group, kernel_init=zeros)
+        else:
+            add.absent("center_feature_scale_proj")
         if self.dw_kernel_size is not None:
-            parts["offset_mask_dw"] = self._depthwise(channels, self.dw_kernel_size)
+            add.depthwise_conv("offset_mask_dw", channels, self._dw_size(self.dw_kernel_size))
         if self.without_pointwise:
             check_unprojected("x", channels, features)
         else:
-            parts["value_proj"] = self._projection(channels, features)
-            parts["output_proj"] = self._projection(features, features, use_bias=self.output_bias)
-        return parts
+            add.dense("value_proj", channels, features, **inits)
+            add.dense("output_proj", features, features, use_bias=self.output_bias, **inits)
 
     def _forward(self, parts: Any, x: Array) -> Array:
         window = self._window(x)

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jaxdeform import deform_attention
 from jaxdeform._layers.base import (
+    Builder,
     Layer,
-    Parts,
     check_unprojected,
     softmax_groups,
     xavier_uniform,
@@ -50,7 +50,7 @@ class DeformAttention(Layer):
     def _points(self) -> Shape:
         return checks.level_points("num_points", self.num_points, self.num_levels)
 
-    def _parts(self, channels: int, features: int, value_channels: int) -> Parts:
+    def _setup(self, add: Builder, channels: int, features: int, value_channels: int) -> None:
         checks.divides("num_heads", self.num_heads, features, "features")
         checks.positive("num_levels", self.num_levels)
         checks.number("offset_scale", self.offset_scale)
@@ -58,13 +58,18 @@ class DeformAttention(Layer):
             check_unprojected("value", value_channels, features)
         samples = self.num_heads * sum(self._points())
         rays = jax.nn.initializers.constant(_head_directions(self.num_heads, self._points()))
-        value_proj = self._projection(value_channels, features)
-        return {
-            "value_proj": value_proj if self.use_value_proj else None,
-            "sampling_offsets": self._predictor(channels, 2 * samples, rays),
-            "attention_weights": self._predictor(channels, samples),
-            "output_proj": self._projection(features, features) if self.use_output_proj else None,
-        }
+        inits = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
+
+        if self.use_value_proj:
+            add.dense("value_proj", value_channels, features, **inits)
+        else:
+            add.absent("value_proj")
+        add.dense("sampling_offsets", channels, 2 * samples, kernel_init=zeros, bias_init=rays)
+        add.dense("attention_weights", channels, samples, kernel_init=zeros)
+        if self.use_output_proj:
+            add.dense("output_proj", features, features, **inits)
+        else:
+            add.absent("output_proj")
 
     def _forward(
         self,
@@ -91,8 +96,17 @@ class DeformAttention(Layer):
             anchors = _locations(reference, jnp.zeros_like(offsets), levels, points, 0)
             return on_levels(sampler, locations, anchors, weights)
 
-        options = self._options("method", "border", "implementation", "reproducible")
-        y = deform_attention(value, levels, locations, weights, points=points, **options)
+        y = deform_attention(
+            value,
+            levels,
+            locations,
+            weights,
+            points=points,
+            method=self.method,
+            border=self.border,
+            implementation=self.implementation,
+            reproducible=self.reproducible,
+        )
         self._sow_points(locate)
         return parts.output_proj(y) if self.use_output_proj else y
 

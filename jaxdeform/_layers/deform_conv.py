@@ -12,7 +12,7 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
 from jaxdeform import deform_conv
-from jaxdeform._layers.base import Layer, Param, Parts, Sublayer, lecun_normal, read, zeros
+from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
@@ -42,7 +42,7 @@ class DeformConv(Layer):
     implementation: Implementation = None
     reproducible: bool = True
 
-    def _parts(self, channels: int, features: int, guide_channels: int) -> Parts:
+    def _setup(self, add: Builder, channels: int, features: int, guide_channels: int) -> None:
         size = window_size("kernel_size", self.kernel_size)
         rank, groups = len(size), self.feature_group_count
         checks.divides("feature_group_count", groups, channels, "x's channels")
@@ -51,20 +51,22 @@ class DeformConv(Layer):
         checks.above_zero("mask_scale", self.mask_scale)
         if self.max_offset is not None:
             checks.above_zero("max_offset", self.max_offset)
-        predictions = self.offset_groups * math.prod(size) * (rank + bool(self.modulated))
-        predictor = {
-            "kernel_size": size,
-            "strides": per_axis("strides", self.strides, rank),
-            "padding": padding_rule(self.padding, rank),
-            "kernel_dilation": per_axis("kernel_dilation", self.kernel_dilation, rank),
-            "kernel_init": zeros,
-            **self._options("dtype", "param_dtype", "precision"),
-        }
-        return {
-            "kernel": Param(self.kernel_init, (*size, channels // groups, features)),
-            "bias": Param(self.bias_init, (features,)) if self.use_bias else None,
-            "offset": Sublayer("conv", guide_channels, predictions, predictor),
-        }
+
+        add.param("kernel", self.kernel_init, (*size, channels // groups, features))
+        if self.use_bias:
+            add.param("bias", self.bias_init, (features,))
+        else:
+            add.absent("bias")
+        add.conv(
+            "offset",
+            guide_channels,
+            self.offset_groups * math.prod(size) * (rank + bool(self.modulated)),
+            size,
+            strides=per_axis("strides", self.strides, rank),
+            padding=padding_rule(self.padding, rank),
+            kernel_dilation=per_axis("kernel_dilation", self.kernel_dilation, rank),
+            kernel_init=zeros,
+        )
 
     def _forward(
         self, parts: Any, x: Array, guide: Array | None, base_offset: Array | None
@@ -87,11 +89,19 @@ class DeformConv(Layer):
         self._sow_points(lambda: in_windows(WindowSampler.over(window, self.border), offset, mask))
 
         x, kernel, bias = promote_dtype(x, read(parts.kernel), read(parts.bias), dtype=self.dtype)
-        options = self._options(
-            "strides", "padding", "kernel_dilation", "border", "precision", "implementation"
-        )
         return deform_conv(
-            x, offset, kernel, bias, mask=mask, reproducible=self.reproducible, **options
+            x,
+            offset,
+            kernel,
+            bias,
+            mask=mask,
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            border=self.border,
+            precision=self.precision,
+            implementation=self.implementation,
+            reproducible=self.reproducible,
         )
 
 

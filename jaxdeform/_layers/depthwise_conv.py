@@ -10,7 +10,7 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
 from jaxdeform import depthwise_conv
-from jaxdeform._layers.base import Layer, Param, Parts, lecun_normal, read, zeros
+from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
 from jaxdeform._runtime.op import Implementation
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.window import Padding, Steps, window_size
@@ -31,17 +31,25 @@ class DepthwiseConv(Layer):
     bias_init: Initializer = zeros
     implementation: Implementation = None
 
-    def _parts(self, channels: int) -> Parts:
+    def _setup(self, add: Builder, channels: int) -> None:
         size = window_size("kernel_size", self.kernel_size)
         checks.positive("channel_multiplier", self.channel_multiplier)
         features = channels * self.channel_multiplier
-        return {
-            "kernel": Param(self.kernel_init, (*size, 1, features)),
-            "bias": Param(self.bias_init, (features,)) if self.use_bias else None,
-        }
+
+        add.param("kernel", self.kernel_init, (*size, 1, features))
+        if self.use_bias:
+            add.param("bias", self.bias_init, (features,))
+        else:
+            add.absent("bias")
 
     def _forward(self, parts: Any, x: Array) -> Array:
+        x, kernel, bias = promote_dtype(x, read(parts.kernel), read(parts.bias), dtype=self.dtype)
         return depthwise_conv(
-            *promote_dtype(x, read(parts.kernel), read(parts.bias), dtype=self.dtype),
-            **self._options("strides", "padding", "kernel_dilation", "implementation"),
+            x,
+            kernel,
+            bias,
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            implementation=self.implementation,
         )

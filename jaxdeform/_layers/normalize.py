@@ -11,7 +11,7 @@ from flax.typing import Dtype, Initializer
 from jax import Array, lax
 
 from jaxdeform import normalize
-from jaxdeform._layers.base import Layer, Param, Parts, read
+from jaxdeform._layers.base import Builder, Layer, read
 from jaxdeform._runtime.op import Implementation, widen
 
 
@@ -30,16 +30,24 @@ class Normalize(Layer):
     param_dtype: Dtype = jnp.float32
     implementation: Implementation = None
 
-    def _parts(self, channels: int) -> Parts:
-        shape = (1 if self.channel_shared else channels,)
-        return {"scale": Param(self.scale_init, shape) if self.use_scale else None}
+    def _setup(self, add: Builder, channels: int) -> None:
+        if self.use_scale:
+            add.param("scale", self.scale_init, (1 if self.channel_shared else channels,))
+        else:
+            add.absent("scale")
 
     def _forward(self, parts: Any, x: Array) -> Any:
         x, scale = promote_dtype(x, read(parts.scale), dtype=self.dtype)
-        options = self._options(
-            "ord", "axis", "epsilon", "return_norm", "fix_gradient", "bp_norm", "implementation"
+        result = normalize(
+            x,
+            ord=self.ord,
+            axis=self.axis,
+            epsilon=self.epsilon,
+            return_norm=self.return_norm,
+            fix_gradient=self.fix_gradient,
+            bp_norm=self.bp_norm,
+            implementation=self.implementation,
         )
-        result = normalize(x, **options)
         if self.return_norm:
             return _rescale(result[0], scale), result[1]
         return _rescale(result, scale)

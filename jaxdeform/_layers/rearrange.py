@@ -1,4 +1,4 @@
-"""Layers that only move values around, and so have no parts."""
+"""Layers that only move values around, and so have no parameters."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -35,7 +35,13 @@ class BlockExpand(Layer):
     implementation: Implementation = None
 
     def _forward(self, x: Array) -> Any:
-        options = self._options(
-            "strides", "padding", "kernel_dilation", "ceil_mode", "order", "implementation"
+        return (block_sequence if self.sequence else block_expand)(
+            x,
+            self.block,
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            ceil_mode=self.ceil_mode,
+            order=self.order,
+            implementation=self.implementation,
         )
-        return (block_sequence if self.sequence else block_expand)(x, self.block, **options)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxdeform import linen
-from jaxdeform._layers.base import Parts, Sublayer
+from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes.indexing import Shape, cdiv
 from jaxdeform._shapes.window import per_axis, window_size
 from jaxdeform.convert._checkpoint import Checkpoint, Fields
@@ -83,9 +83,9 @@ def _deform_conv(
     found |= {"features": features, "kernel_size": tuple(size), "feature_group_count": groups}
     found["use_bias"] = checkpoint.has(f"{conv}bias")
     layer = linen.DeformConv(**_padded(found | fields))
-    parts: Any = layer._parts(channels, layer.features, guide_channels)
-    own = {name: parts[name].shape for name in ("kernel", "bias") if parts[name]}
-    return layer, checkpoint.module(conv, own), parts["offset"].shapes
+    shapes = parameter_shapes(layer, channels, layer.features, guide_channels)
+    offset = shapes.pop("offset")
+    return layer, checkpoint.module(conv, shapes), offset
 
 
 def _dcnv3(checkpoint: Checkpoint, fields: Fields) -> Imported:
@@ -93,7 +93,7 @@ def _dcnv3(checkpoint: Checkpoint, fields: Fields) -> Imported:
     found = _block_fields(checkpoint, "mask.weight", lambda samples: samples, features, fields)
     found["dw_kernel_size"] = checkpoint.shape("dw_conv.0.weight", 4)[2:]
     layer = linen.DCNv3(**_padded(found | fields))
-    params = _sublayers(checkpoint, layer._parts(channels, layer.features))
+    params = _sublayers(checkpoint, parameter_shapes(layer, channels, layer.features))
     taps = _row_major(layer)
     samples = np.arange(layer.group)[:, None] * len(taps) + taps
     params["offset"] = _take_outputs(params["offset"], _dy_dx(2 * samples))
@@ -113,14 +113,14 @@ def _dcnv4(checkpoint: Checkpoint, fields: Fields) -> Imported:
     if checkpoint.has("offset_mask_dw"):
         found["dw_kernel_size"] = checkpoint.shape("offset_mask_dw.weight", 4)[2:]
     layer = linen.DCNv4(**_padded(found | fields))
-    parts: Any = layer._parts(channels, layer.features)
+    shapes = parameter_shapes(layer, channels, layer.features)
 
     taps = _row_major(layer)
-    shapes = _with_outputs(parts.pop("offset_mask").shapes, packed(layer.group * len(taps)))
+    stored = _with_outputs(shapes.pop("offset_mask"), packed(layer.group * len(taps)))
     starts = np.arange(layer.group)[:, None] * 3 * len(taps)
     order = np.append(_dy_dx(starts + 2 * taps), starts + 2 * len(taps) + taps)
-    predictor = _take_outputs(checkpoint.module("offset_mask.", shapes), order)
-    return layer, _sublayers(checkpoint, parts) | {"offset_mask": predictor}
+    predictor = _take_outputs(checkpoint.module("offset_mask.", stored), order)
+    return layer, _sublayers(checkpoint, shapes) | {"offset_mask": predictor}
 
 
 def _block_fields(
@@ -176,7 +176,9 @@ def _transformers(checkpoint: Checkpoint, fields: Fields) -> Imported:
     projects = checkpoint.has("value_proj", "output_proj")
     found |= {"features": channels, "use_value_proj": projects, "use_output_proj": projects}
     layer = linen.DeformAttention(**(found | fields))
-    return layer, _sublayers(checkpoint, layer._parts(channels, layer.features, channels))
+    return layer, _sublayers(
+        checkpoint, parameter_shapes(layer, channels, layer.features, channels)
+    )
 
 
 def _stored_points(checkpoint: Checkpoint) -> Shape | None:
@@ -195,12 +197,8 @@ def _stored_points(checkpoint: Checkpoint) -> Shape | None:
     return points
 
 
-def _sublayers(checkpoint: Checkpoint, parts: Parts) -> Params:
-    return {
-        name: checkpoint.module(_STEMS.get(name, f"{name}."), part.shapes)
-        for name, part in parts.items()
-        if isinstance(part, Sublayer)
-    }
+def _sublayers(checkpoint: Checkpoint, shapes: dict[str, dict[str, Shape]]) -> Params:
+    return {name: checkpoint.module(_STEMS.get(name, f"{name}."), shapes[name]) for name in shapes}
 
 
 def _padded(fields: Fields) -> Fields:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
+from flax.typing import Initializer
 from jax import Array
 
 from jaxdeform._layers import (
@@ -16,7 +17,7 @@ from jaxdeform._layers import (
     normalize,
     rearrange,
 )
-from jaxdeform._layers.base import Param, Parts, Sublayer
+from jaxdeform._shapes.indexing import Shape
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
 
@@ -28,25 +29,42 @@ class _Features:
     features: int
 
 
+class _Builder:
+    """Makes a layer's parts inside its compact method. Sublayers take input sizes from a call."""
+
+    def __init__(self, layer: Any) -> None:
+        self.parts: dict[str, Any] = {}
+        self._layer = layer
+        self._dtypes = {"dtype": layer.dtype, "param_dtype": layer.param_dtype}
+
+    def param(self, name: str, init: Initializer, shape: Shape) -> None:
+        self.parts[name] = self._layer.param(name, init, shape, self._layer.param_dtype)
+
+    def dense(self, name: str, inputs: int, outputs: int, **options: Any) -> None:
+        options |= self._dtypes | {"precision": self._layer.precision}
+        self.parts[name] = nn.Dense(outputs, **options, name=name)
+
+    def conv(self, name: str, inputs: int, outputs: int, size: Shape, **options: Any) -> None:
+        options |= self._dtypes | {"precision": self._layer.precision}
+        self.parts[name] = nn.Conv(outputs, size, **options, name=name)
+
+    def depthwise_conv(self, name: str, channels: int, size: Shape) -> None:
+        options = self._dtypes | {"implementation": self._layer.implementation}
+        self.parts[name] = DepthwiseConv(size, **options, name=name)
+
+    def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
+        self.parts[name] = nn.LayerNorm(epsilon, **self._dtypes, name=name)
+
+    def absent(self, name: str) -> None:
+        self.parts[name] = None
+
+
 class _Module(nn.Module):
     @nn.nowrap
-    def _make(self, parts: Parts) -> Any:
-        return types.SimpleNamespace(**{name: self._part(name, parts[name]) for name in parts})
-
-    @nn.nowrap
-    def _part(self, name: str, part: Param | Sublayer | None) -> Any:
-        match part:
-            case Param(init, shape):
-                return self.param(name, init, shape, self.param_dtype)
-            case Sublayer("dense", _, outputs, options):
-                return nn.Dense(outputs, **options, name=name)
-            case Sublayer("conv", _, outputs, options):
-                return nn.Conv(outputs, **options, name=name)
-            case Sublayer("depthwise", _, _, options):
-                return DepthwiseConv(**options, name=name)
-            case Sublayer("norm", _, _, options):
-                return nn.LayerNorm(**options, name=name)
-        return None
+    def _parts(self, *channels: int) -> Any:
+        builder = _Builder(self)
+        self._setup(builder, *channels)
+        return types.SimpleNamespace(**builder.parts)
 
     @nn.nowrap
     def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
@@ -89,7 +107,7 @@ class DeformConv(_Module, deform_conv.DeformConv, _Features):
           `(..., *out, features)`.
         """
         parts = self._parts(x.shape[-1], self.features, (x if guide is None else guide).shape[-1])
-        return self._forward(self._make(parts), x, guide, base_offset)
+        return self._forward(parts, x, guide, base_offset)
 
 
 class DCNv3(_Module, dcn.DCNv3, _Features):
@@ -114,7 +132,7 @@ class DCNv3(_Module, dcn.DCNv3, _Features):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return self._forward(self._make(self._parts(x.shape[-1], self.features)), x)
+        return self._forward(self._parts(x.shape[-1], self.features), x)
 
 
 class DCNv4(_Module, dcn.DCNv4, _Features):
@@ -137,7 +155,7 @@ class DCNv4(_Module, dcn.DCNv4, _Features):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return self._forward(self._make(self._parts(x.shape[-1], self.features)), x)
+        return self._forward(self._parts(x.shape[-1], self.features), x)
 
 
 class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
@@ -186,7 +204,7 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
         Returns:
           `(..., Q, features)`.
         """
-        parts = self._make(self._parts(query.shape[-1], self.features, value.shape[-1]))
+        parts = self._parts(query.shape[-1], self.features, value.shape[-1])
         return self._forward(parts, query, reference, value, level_shapes, mask)
 
 
@@ -207,7 +225,7 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """Maps `(..., *image, C)` to `(..., *out, C * channel_multiplier)`."""
-        return self._forward(self._make(self._parts(x.shape[-1])), x)
+        return self._forward(self._parts(x.shape[-1]), x)
 
 
 class Normalize(_Module, normalize.Normalize):
@@ -229,7 +247,7 @@ class Normalize(_Module, normalize.Normalize):
     @nn.compact
     def __call__(self, x: Array) -> Any:
         """Returns `y` like `x`, or `(y, norm)` with `return_norm`. The norm is not scaled."""
-        return self._forward(self._make(self._parts(x.shape[-1])), x)
+        return self._forward(self._parts(x.shape[-1]), x)
 
 
 class UpsampleNearest(_Module, rearrange.UpsampleNearest):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
+from flax.typing import Initializer
 from jax import Array
 
 from jaxdeform._layers import (
@@ -15,8 +16,8 @@ from jaxdeform._layers import (
     normalize,
     rearrange,
 )
-from jaxdeform._layers.base import Param, Parts, Sublayer
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.indexing import Shape
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
 
@@ -42,25 +43,39 @@ class _OptionalIn:
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
 
+class _Builder:
+    """Makes a layer's parts, as its attributes."""
+
+    def __init__(self, layer: Any, rngs: nnx.Rngs) -> None:
+        self._layer, self._rngs = layer, rngs
+        self._shared = {"dtype": layer.dtype, "param_dtype": layer.param_dtype, "rngs": rngs}
+
+    def param(self, name: str, init: Initializer, shape: Shape) -> None:
+        self._set(name, nnx.Param(init(self._rngs.params(), shape, self._layer.param_dtype)))
+
+    def dense(self, name: str, inputs: int, outputs: int, **options: Any) -> None:
+        options |= self._shared | {"precision": self._layer.precision}
+        self._set(name, nnx.Linear(inputs, outputs, **options))
+
+    def conv(self, name: str, inputs: int, outputs: int, size: Shape, **options: Any) -> None:
+        options |= self._shared | {"precision": self._layer.precision}
+        self._set(name, nnx.Conv(inputs, outputs, size, **options))
+
+    def depthwise_conv(self, name: str, channels: int, size: Shape) -> None:
+        options = self._shared | {"implementation": self._layer.implementation}
+        self._set(name, DepthwiseConv(channels, size, **options))
+
+    def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
+        self._set(name, nnx.LayerNorm(channels, epsilon=epsilon, **self._shared))
+
+    def absent(self, name: str) -> None:
+        self._set(name, None)
+
+    def _set(self, name: str, part: Any) -> None:
+        setattr(self._layer, name, nnx.data(part))
+
+
 class _Module(nnx.Module):
-    def _make(self, parts: Parts, rngs: nnx.Rngs) -> None:
-        for name, part in parts.items():
-            setattr(self, name, nnx.data(self._part(part, rngs)))
-
-    def _part(self: Any, part: Param | Sublayer | None, rngs: nnx.Rngs) -> Any:
-        match part:
-            case Param(init, shape):
-                return nnx.Param(init(rngs.params(), shape, self.param_dtype))
-            case Sublayer("dense", inputs, outputs, options):
-                return nnx.Linear(inputs, outputs, **options, rngs=rngs)
-            case Sublayer("conv", inputs, outputs, options):
-                return nnx.Conv(inputs, outputs, **options, rngs=rngs)
-            case Sublayer("depthwise", inputs, _, options):
-                return DepthwiseConv(inputs, **options, rngs=rngs)
-            case Sublayer("norm", inputs, _, options):
-                return nnx.LayerNorm(inputs, **options, rngs=rngs)
-        return None
-
     def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
         # `nnx.capture` sets this. Outside it, `sow` would grow the module on every call.
         if hasattr(self, "__captures__"):
@@ -104,7 +119,7 @@ class DeformConv(_Module, deform_conv.DeformConv, _InOut):
         if self.guide_features is None:
             self.guide_features = self.in_features
         counts = self._counts("in_features", "out_features", "guide_features")
-        self._make(self._parts(*counts), rngs)
+        self._setup(_Builder(self, rngs), *counts)
 
     def __call__(
         self, x: Array, guide: Array | None = None, base_offset: Array | None = None
@@ -117,7 +132,7 @@ class DeformConv(_Module, deform_conv.DeformConv, _InOut):
 
 class _Block(_Module):
     def __post_init__(self: Any, rngs: nnx.Rngs) -> None:
-        self._make(self._parts(*self._counts("in_features", "out_features")), rngs)
+        self._setup(_Builder(self, rngs), *self._counts("in_features", "out_features"))
 
     def __call__(self: Any, x: Array) -> Array:
         self._expect("x", x)
@@ -172,7 +187,7 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _InOut):
         if self.value_features is None:
             self.value_features = self.in_features
         counts = self._counts("in_features", "out_features", "value_features")
-        self._make(self._parts(*counts), rngs)
+        self._setup(_Builder(self, rngs), *counts)
 
     def __call__(
         self,
@@ -201,7 +216,7 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv, _In):
     """
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self._make(self._parts(*self._counts("in_features")), rngs)
+        self._setup(_Builder(self, rngs), *self._counts("in_features"))
 
     def __call__(self, x: Array) -> Array:
         self._expect("x", x)
@@ -225,7 +240,7 @@ class Normalize(_Module, normalize.Normalize, _OptionalIn):
             raise TypeError("use_scale makes a parameter, so it needs rngs.")
         if self.use_scale and not self.channel_shared:
             checks.positive("in_features", self.in_features)
-        self._make(self._parts(self.in_features or 1), rngs)
+        self._setup(_Builder(self, rngs), self.in_features or 1)
 
     def __call__(self, x: Array) -> Any:
         if self.in_features is not None:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdeform import linen
+from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.window import window_size
 from jaxdeform.convert import to_nnx
@@ -71,8 +72,8 @@ def _deformable(
     layer = linen.DeformConv(features, size, **shared, **fields)
     kernel = params["kernel"]
     channels = kernel.shape[-2] * layer.feature_group_count
-    parts: Any = layer._parts(channels, features, channels)
-    offset = {name: jnp.zeros(s, layer.param_dtype) for name, s in parts["offset"].shapes.items()}
+    shapes = parameter_shapes(layer, channels, features, channels)["offset"]
+    offset = {name: jnp.zeros(shape, layer.param_dtype) for name, shape in shapes.items()}
     kernel = kernel / (layer.mask_scale / 2) if layer.modulated else kernel
     return layer, {"params": {**params, "kernel": kernel, "offset": offset}}
 
