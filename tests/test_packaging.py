@@ -1,10 +1,13 @@
 """What is installed works outside the checkout, and importing it stays light."""
 
+import ast
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -72,9 +75,39 @@ def test_an_install_trains_a_layer(publish, tmp_path):
     run(sys.executable, "-c", TRAIN, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
 
 
+IMPORTS = """
+import sys, jaxdeform as jd
+print(*sys.modules)
+
+import flax.linen as nn, numpy as np
+conv = nn.Conv(1, (1,), use_bias=False)
+layer, variables = jd.training.make_deformable(conv, {"params": {"kernel": np.ones((1, 1, 1))}})
+assert jd.convert and jd.linen and jd.points
+print(*sys.modules)
+
+jd.convert.to_nnx(layer, variables)
+print(*sys.modules)
+"""
+
+
 def test_imports_load_only_what_they_need():
-    code = "import sys, jaxdeform; print(*sys.modules); jaxdeform.training; print(*sys.modules)"
-    lines = run(sys.executable, "-c", code, cwd=ROOT).splitlines()
-    bare, everything = (set(line.split()) for line in lines)
-    assert "jax" in bare and not bare & {"flax", "optax", "torch", "matplotlib"}
-    assert "jaxdeform.convert" in everything and not everything & {"torch", "matplotlib"}
+    lines = run(sys.executable, "-c", IMPORTS, cwd=ROOT).splitlines()
+    bare, linen, everything = (set(line.split()) for line in lines)
+    assert "jax" in bare and not bare & {"flax", "optax"}
+    assert "jaxdeform.convert" in linen and "flax.nnx" not in linen
+    assert "flax.nnx" in everything and not everything & {"torch", "matplotlib"}
+
+
+def test_what_the_package_imports_is_declared():
+    imported = set()
+    for path in ROOT.glob("jaxdeform/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["plot"]
+    declared = {re.match(r"\w+", requirement)[0] for requirement in requirements}
+    # JAX itself requires the jaxlib that matches it.
+    assert imported - sys.stdlib_module_names - {"jaxdeform", "jaxlib"} == declared

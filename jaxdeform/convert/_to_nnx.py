@@ -1,16 +1,15 @@
 """From a linen layer to its NNX twin."""
 
 import dataclasses
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.traverse_util import flatten_dict
 
-import jaxdeform.nnx
 from jaxdeform import linen
 from jaxdeform._shapes.indexing import Shape
 
@@ -28,6 +27,10 @@ def to_nnx(layer: nn.Module, variables: Mapping[str, Any]) -> Any:
       >>> twin.in_features, twin(x).shape
       (6, (1, 5, 5, 8))
     """
+    # Here, so that users of linen never import NNX. Ours is first, since it explains a failure.
+    twins = importlib.import_module("jaxdeform.nnx")
+    from flax import nnx
+
     name = type(layer).__name__
     if type(layer) is not getattr(linen, name, None):
         raise TypeError(f"layer must be one of jaxdeform.linen's, but it is a {type(layer)}.")
@@ -47,7 +50,7 @@ def to_nnx(layer: nn.Module, variables: Mapping[str, Any]) -> Any:
 
     def build() -> nnx.Module:
         rngs = {"rngs": nnx.Rngs(0)} if "param_dtype" in fields else {}
-        return getattr(jaxdeform.nnx, name)(**fields, **rngs)
+        return getattr(twins, name)(**fields, **rngs)
 
     graph, state = nnx.split(nnx.eval_shape(build))
     needed, given = _shapes(nnx.to_pure_dict(state)), _shapes(params)

@@ -2,14 +2,14 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -19,6 +19,9 @@ from jaxdeform._shapes import checks
 from jaxdeform._shapes.window import window_size
 from jaxdeform.convert import to_nnx
 
+if TYPE_CHECKING:
+    from flax import nnx
+
 _CONV_FIELDS = (
     *("strides", "padding", "kernel_dilation", "feature_group_count", "use_bias"),
     *("dtype", "param_dtype", "precision"),
@@ -27,7 +30,7 @@ _PREDICTOR = re.compile(r"(^|/)(offset|offset_mask|sampling_offsets)/(kernel|bia
 
 
 def make_deformable(
-    conv: nn.Conv | nnx.Conv, variables: Mapping[str, Any] | None = None, **fields: Any
+    conv: "nn.Conv | nnx.Conv", variables: Mapping[str, Any] | None = None, **fields: Any
 ) -> Any:
     """A `DeformConv` that gives the same output as a trained Flax `Conv`, until it is trained.
 
@@ -46,7 +49,8 @@ def make_deformable(
       >>> bool(jnp.allclose(layer(x), conv(x), atol=1e-2))
       True
     """
-    if isinstance(conv, nnx.Conv) and variables is None:
+    nnx = sys.modules.get("flax.nnx")  # whoever holds an NNX layer has imported it
+    if nnx and isinstance(conv, nnx.Conv) and variables is None:
         params = nnx.to_pure_dict(nnx.state(conv, nnx.Param))
         return to_nnx(*_deformable(conv, conv.out_features, params, fields))
     if isinstance(conv, nn.Conv) and variables is not None and "params" in variables:
