@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxdeform._shapes.indexing import Shape, cdiv, split_index
 
@@ -174,3 +175,15 @@ def _pairs(padding: Padding, image: Shape, extent: Shape, strides: Shape) -> Pai
 
 def is_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors and lists, however nested, as Python's numbers and tuples.
+
+    Anything else, a tracer too, is left for the caller's check to judge.
+    """
+    if hasattr(type(value), "tolist") and not isinstance(value, Tracer):
+        value = value.tolist()
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):  # not a named tuple
+        return tuple(map(plain, value))
+    return value
