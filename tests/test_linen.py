@@ -25,6 +25,11 @@ def randomised(layer, *args):
     return tree.unflatten([normal(10 + i, leaf.shape, scale=0.3) for i, leaf in enumerate(leaves)])
 
 
+def from_numpy(key, shape, dtype):
+    """An initialiser that leaves no random number generator to compile."""
+    return normal(0, shape, dtype)
+
+
 def test_deform_conv_parameters():
     layer = DeformConv(8, (3, 2), feature_group_count=2, offset_groups=3)
     assert shapes(layer, jnp.ones((1, 5, 5, 6))) == {
@@ -49,10 +54,10 @@ def test_deform_conv_parameters():
     ],
 )
 def test_a_fresh_deform_conv_equals_conv(shape, size, options):
-    x, options = normal(0, shape), {**options, "bias_init": nn.initializers.normal(1.0)}
+    x, options = normal(0, shape), {**options, "kernel_init": from_numpy, "bias_init": from_numpy}
     got, variables = jax.jit(DeformConv(6, size, **options).init_with_output)(KEY, x)
     params = {name: variables["params"][name] for name in ("kernel", "bias")}
-    assert_close(got, nn.Conv(6, size, **options).apply({"params": params}, x), 1e-5)
+    assert_close(got, jax.jit(nn.Conv(6, size, **options).apply)({"params": params}, x), 1e-5)
 
 
 def test_deform_conv_uses_its_predictions_as_documented(implementation):
@@ -61,7 +66,7 @@ def test_deform_conv_uses_its_predictions_as_documented(implementation):
     x, guide, flow = normal(0, (1, 5, 6, 4)), normal(1, (1, 5, 6, 3)), normal(2, (5, 6, 36))
     variables = randomised(layer, x, guide, flow)
     params = dict(variables["params"])
-    predicted = wide(nn.Conv(54, (3, 3)).apply({"params": params.pop("offset")}, guide))
+    predicted = wide(jax.jit(nn.Conv(54, (3, 3)).apply)({"params": params.pop("offset")}, guide))
     offset, mask = 3 * np.tanh(predicted[..., :36]) + flow, 1.5 / (1 + np.exp(-predicted[..., 36:]))
     arrays = wide({"x": x, "offset": offset, "mask": mask, **params})
     want, _ = Conv(x.shape, (3, 3), border="caffe").oracle()(arrays, np.zeros((1, 5, 6, 4)))
@@ -72,7 +77,7 @@ def test_a_fresh_deform_conv_learns_a_shift(implementation):
     """Offsets start on whole pixels, where a careless slope is zero."""
     x = jnp.sin(jnp.arange(48) / 5)[:, None]
     layer = DeformConv(1, (1,), kernel_init=nn.initializers.ones, implementation=implementation)
-    variables = layer.init(KEY, x)
+    variables = jax.jit(layer.init)(KEY, x)
 
     def loss(shift):
         predictor = {**variables["params"]["offset"], "bias": jnp.array([shift, 0])}
@@ -111,8 +116,8 @@ def test_depthwise_conv_interchanges_with_a_grouped_conv():
     layer, x = DepthwiseConv(channel_multiplier=2, **options), normal(0, (2, 7, 8, 3))
     assert shapes(layer, x) == {"kernel": (3, 5, 1, 6), "bias": (6,)}
     variables = randomised(layer, x)
-    want = nn.Conv(6, feature_group_count=3, **options).apply(variables, x)
-    assert_close(layer.apply(variables, x), want, 1e-5)
+    want = jax.jit(nn.Conv(6, feature_group_count=3, **options).apply)(variables, x)
+    assert_close(jax.jit(layer.apply)(variables, x), want, 1e-5)
 
 
 @pytest.mark.parametrize(("shared", "shape"), [(False, (2,)), (True, (1,))])
@@ -125,7 +130,7 @@ def test_normalize_learns_a_scale(shared, shape):
         y, norm = layer.apply({"params": {"scale": scale}}, x)
         return y.sum(), norm
 
-    (value, norm), gradient = jax.value_and_grad(total, has_aux=True)(scale)
+    (value, norm), gradient = jax.jit(jax.value_and_grad(total, has_aux=True))(scale)
     want = (14.0, np.array([1.4])) if shared else (22.0, np.array([0.6, 0.8]))
     assert_close((value, gradient, norm), (*want, np.array([[5.0]])), 1e-6)
 

@@ -10,7 +10,7 @@ from jax.scipy.special import erf
 import jaxdeform as jd
 from jaxdeform.linen import DCNv3, DCNv4, DeformAttention
 from tests.harness import assert_close, bf16, normal
-from tests.test_linen import KEY, randomised, shapes
+from tests.test_linen import KEY, from_numpy, randomised, shapes
 
 LEVELS = ((4, 6), (2, 3))
 
@@ -55,7 +55,7 @@ def test_parameters():
     }
     assert shapes(DCNv4(8, without_pointwise=True), x) == {"offset_mask": linear(8, 108)}
     arguments = jnp.ones((3, 6)), jnp.ones((3, 1, 2)), jnp.ones((30, 7)), np.array(LEVELS)
-    variables = DeformAttention(8, 2, 2, (3, 1)).init(KEY, *arguments)
+    variables = jax.eval_shape(lambda: DeformAttention(8, 2, 2, (3, 1)).init(KEY, *arguments))
     assert jax.tree.map(jnp.shape, variables["params"]) == {
         "value_proj": linear(7, 8),
         "sampling_offsets": linear(6, 16),
@@ -95,7 +95,16 @@ def test_dcnv4():
     assert_close(jax.jit(layer.apply)(variables, x), want, 1e-5)
 
 
-def test_a_bfloat16_block_trains(implementation):
+def test_a_bfloat16_block_trains():
+    check_training("xla")
+
+
+@pytest.mark.thorough
+def test_a_bfloat16_block_trains_on_every_implementation(implementation):
+    check_training(implementation)
+
+
+def check_training(implementation):
     layer = DCNv4(8, group=1, dtype=bf16, implementation=implementation)
     x = normal(0, (2, 4, 4, 8))
     target = np.roll(x, 1, axis=2)
@@ -112,8 +121,9 @@ def test_a_bfloat16_block_trains(implementation):
 
 
 def test_heads_start_along_their_own_rays():
+    layer = DeformAttention(8, 8, 2, (2, 1), kernel_init=from_numpy)
     arguments = jnp.ones((3, 8)), jnp.ones((3, 1, 2)), jnp.ones((30, 8)), LEVELS
-    params = DeformAttention(8, 8, 2, (2, 1)).init(KEY, *arguments)["params"]
+    params = jax.jit(lambda: layer.init(KEY, *arguments))()["params"]
     rays = np.array([[1, 0], [1, 1], [0, 1], [-1, 1], [-1, 0], [-1, -1], [0, -1], [1, -1]])
     want = np.stack([rays, 2 * rays, rays], axis=1).ravel()
     assert_close(params["sampling_offsets"]["bias"], want, 1e-6)

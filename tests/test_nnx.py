@@ -1,7 +1,9 @@
 """The NNX layers: each has the parameters and the results of its linen twin."""
 
+import copy
 import dataclasses
 import inspect
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -143,9 +145,12 @@ def test_twins_share_their_parameters_and_results(case):
     twin = jd.convert.to_nnx(linen, variables)
     assert type(twin) is type(layer)
     assert all(getattr(twin, name) == size for name, size in case.sizes.items())
-    got = nnx.jit(lambda twin: twin(*case.arrays, **case.options))(twin)
-    want = jax.jit(lambda variables: linen.apply(variables, *case.arrays, **case.options))
-    assert_close(got, want(variables), 1e-6)
+
+    @nnx.jit
+    def both(twin, variables, arrays):
+        return twin(*arrays, **case.options), linen.apply(variables, *arrays, **case.options)
+
+    assert_close(*both(twin, variables, case.arrays), 1e-6)
 
 
 @pytest.mark.parametrize("name", ["DeformConv", "DCNv3", "DCNv4", "DeformAttention"])
@@ -154,7 +159,7 @@ def test_twins_start_alike(name):
     case = dataclasses.replace(
         TWINS[name], fields=TWINS[name].fields | constant | {"param_dtype": bf16}
     )
-    got = parameters(case.nnx())
+    got = jax.jit(lambda: parameters(case.nnx()))()
     want = jax.jit(lambda: case.linen().init(KEY, *case.arrays, **case.options))()["params"]
     assert {leaf.dtype.name for leaf in jax.tree.leaves(got)} == {bf16}
     for random in ("dw_conv", "offset_mask_dw"):
@@ -182,6 +187,43 @@ def test_a_layer_trains_under_nnx_transformations():
         step(layer, optimizer)
     assert layer.offset.bias[0] == pytest.approx(2, abs=0.01)
     assert jax.tree.structure(layer) == before  # calls leave nothing behind
+
+    restored = pickle.loads(pickle.dumps((layer, nnx.state(optimizer))))[0]
+    for trained in (layer, restored):
+        step(trained, optimizer)
+    jax.tree.map(np.testing.assert_array_equal, restored, layer)
+
+
+def filled(build):
+    """A layer with random parameters, at none of the cost of compiling its initialisers."""
+    return jax.tree.map(lambda a: jax.device_put(normal(0, a.shape)), nnx.eval_shape(build))
+
+
+def program(layer, case):
+    """Equal text means equal results, with nothing compiled."""
+    return jax.jit(lambda layer: layer(*case.arrays, **case.options)).lower(layer).as_text()
+
+
+@cases(TWINS)
+def test_a_layer_survives_pickle_and_deepcopy(case):
+    layer = filled(case.nnx)
+    for copied in (pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
+        jax.tree.map(np.testing.assert_array_equal, copied, layer)  # which compares fields too
+        assert program(copied, case) == program(layer, case)
+    assert pickle.loads(pickle.dumps(nnx.graphdef(layer))) == nnx.graphdef(layer)
+
+
+def test_a_pickle_leaves_out_the_initialisers():
+    def twenty(key, shape, dtype):
+        return np.full(shape, 20, dtype)
+
+    layer = jd.nnx.Normalize(2, use_scale=True, scale_init=twenty, rngs=nnx.Rngs(0))
+    restored = pickle.loads(pickle.dumps(layer))
+    assert restored.scale[...].tolist() == [20, 20]
+    assert layer.scale_init == twenty
+    assert copy.deepcopy(layer).scale_init(KEY, (1,), int) == 20
+    with pytest.raises(ValueError, match="initialisers are not pickled"):
+        restored.scale_init(KEY, (1,), int)
 
 
 def test_a_sublayer_can_be_replaced():
@@ -224,6 +266,7 @@ def test_wrong_channels(name, arrays, message):
         (lambda rngs: jd.nnx.DeformConv(4, 4, 3, rngs=rngs), r"Write \(3, 3\)"),
         (lambda rngs: jd.nnx.DeformConv(4, 4, (3, 3), padding="WRAP", rngs=rngs), "padding must"),
         (lambda rngs: jd.nnx.DCNv4(4, 8, without_pointwise=True, rngs=rngs), "must have 8 chan"),
+        (lambda rngs: jd.nnx.DCNv3(4, 4, (2, 2), remove_center=True, rngs=rngs), "needs odd sizes"),
         (lambda rngs: jd.nnx.Normalize(use_scale=True, rngs=rngs), "in_features must be a pos"),
         (lambda _: jd.nnx.Normalize(4, use_scale=True), "needs rngs"),
     ],
@@ -231,6 +274,45 @@ def test_wrong_channels(name, arrays, message):
 def test_wrong_fields_fail_in_the_constructor(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build(nnx.Rngs(0))
+
+
+MISSPELT = {
+    "axis": "last",
+    "block": 2,
+    "border": "zero",
+    "dtype": "bflaot16",
+    "dw_kernel_size": (3,),
+    "epsilon": -1.0,
+    "factor": 1.5,
+    "implementation": "palas",
+    "kernel_dilation": 0,
+    "method": "nearest",
+    "offset_scale": "1",
+    "ord": "l2",
+    "order": "taps",
+    "padding": "SAEM",
+    "precision": "hihgest",
+    "size": 7,
+    "strides": (1, 1, 1),
+}
+
+
+@cases({name: TWINS[name] for name in jd.nnx.__all__})
+def test_a_misspelt_option_fails_in_the_constructor(case):
+    names = {field.name for field in dataclasses.fields(case.linen())} & MISSPELT.keys()
+    if case.name == "DepthwiseConv":
+        names.remove("precision")  # which it never reads
+    assert len(names) >= 3
+    for name in sorted(names):
+        wrong = dataclasses.replace(case, fields=case.fields | {name: MISSPELT[name]})
+        with pytest.raises((ValueError, TypeError), match=f"(?i){name}|data type"):
+            wrong.nnx()
+
+
+def test_an_upsampling_layer_can_get_its_size_later():
+    layer = jd.nnx.UpsampleNearest()
+    layer.size = np.array([7, 9])
+    assert jax.eval_shape(layer, X).shape == (2, 7, 9, 6)
 
 
 def test_to_nnx_errors():

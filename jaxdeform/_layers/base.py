@@ -1,8 +1,8 @@
 """What every layer is made of.
 
-A layer is its fields and two methods. `_setup` declares its parameters and sublayers to a
-`Builder`: linen runs it in each call, and NNX once, in the constructor. `_forward` is the call, and
-finds what was declared as attributes of its first argument.
+A layer is its fields and two methods. `_setup` checks the fields, and declares parameters and
+sublayers to a `Builder`: linen runs it in each call, and NNX once, in the constructor. `_forward`
+is the call, and finds what was declared as attributes of its first argument.
 """
 
 from collections.abc import Callable

@@ -20,6 +20,8 @@ from jaxdeform._layers.base import (
     xavier_uniform,
     zeros,
 )
+from jaxdeform._layers.fields import check_computation, check_window
+from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
@@ -48,6 +50,12 @@ class _Block(Layer):
     bias_init: Initializer = zeros
     implementation: Implementation = None
     reproducible: bool = True
+
+    def _check(self) -> None:
+        size = check_window(self)
+        one_window = Window.of(size, size, 1, "VALID", 1)
+        WindowSampler.over(one_window, self.border, self.offset_scale, self.remove_center)
+        check_computation(self, self.precision)
 
     def _samples(self, features: int) -> tuple[int, int]:
         """How many samples make an output, and how many coordinates each has."""
@@ -87,6 +95,7 @@ class _Block(Layer):
 @dataclasses.dataclass(eq=False, repr=False)
 class DCNv3(_Block):
     def _setup(self, add: Builder, channels: int, features: int) -> None:
+        self._check()
         samples, rank = self._samples(features)
         dw_size = self._dw_size(self.dw_kernel_size or self.kernel_size)
         inits = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
@@ -103,6 +112,7 @@ class DCNv3(_Block):
         add.dense("output_proj", features, features, **inits)
 
     def _forward(self, parts: Any, x: Array) -> Array:
+        x = as_array(x)
         window, value = self._window(x), parts.input_proj(x)
         side = jax.nn.gelu(parts.dw_norm(_centres(window, parts.dw_conv(x))), approximate=False)
         weights = softmax_groups(parts.mask(side), self.group)
@@ -118,6 +128,7 @@ class DCNv4(_Block):
     without_pointwise: bool = False
 
     def _setup(self, add: Builder, channels: int, features: int) -> None:
+        self._check()
         samples, rank = self._samples(features)
         inits = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
 
@@ -135,6 +146,7 @@ class DCNv4(_Block):
             add.dense("output_proj", features, features, use_bias=self.output_bias, **inits)
 
     def _forward(self, parts: Any, x: Array) -> Array:
+        x = as_array(x)
         window = self._window(x)
         value = x.astype(self.dtype or x.dtype) if self.without_pointwise else parts.value_proj(x)
         if self.dw_kernel_size is not None:

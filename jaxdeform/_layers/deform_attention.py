@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,15 @@ from jaxdeform._layers.base import (
     xavier_uniform,
     zeros,
 )
+from jaxdeform._layers.fields import check_computation
+from jaxdeform._layers.inputs import as_array, keep_mask
 from jaxdeform._ops.deform_attention.api import Method
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import plain
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._locate import on_levels
 
@@ -35,7 +38,7 @@ class DeformAttention(Layer):
     num_levels: int = 4
     num_points: int | Sequence[int] = 4
     offset_scale: float = 0.5
-    method: Method = "bilinear"
+    method: Method | Literal["default"] = "bilinear"
     border: Border = "zeros"
     use_value_proj: bool = True
     use_output_proj: bool = True
@@ -50,10 +53,16 @@ class DeformAttention(Layer):
     def _points(self) -> Shape:
         return checks.level_points("num_points", self.num_points, self.num_levels)
 
+    def _method(self) -> Method:
+        return "bilinear" if self.method == "default" else self.method  # transformers' name for it
+
     def _setup(self, add: Builder, channels: int, features: int, value_channels: int) -> None:
         checks.divides("num_heads", self.num_heads, features, "features")
         checks.positive("num_levels", self.num_levels)
         checks.number("offset_scale", self.offset_scale)
+        checks.one_of("method", self._method(), get_args(Method))
+        checks.one_of("border", self.border, get_args(Border))
+        check_computation(self, self.precision)
         if not self.use_value_proj:
             check_unprojected("value", value_channels, features)
         samples = self.num_heads * sum(self._points())
@@ -80,7 +89,8 @@ class DeformAttention(Layer):
         level_shapes: Sequence[Sequence[int]],
         mask: Array | None,
     ) -> Array:
-        levels, points = checks.level_shapes(level_shapes), self._points()
+        query, reference, value = as_array(query), as_array(reference), as_array(value)
+        levels, points = checks.level_shapes(plain(level_shapes)), self._points()
         if len(levels) != self.num_levels:
             raise ValueError(f"num_levels is {self.num_levels}, but level_shapes is {levels}.")
         if self.use_value_proj:
@@ -92,7 +102,7 @@ class DeformAttention(Layer):
         weights = weights.reshape(locations.shape[:-1])
 
         def locate() -> SamplingPoints:
-            sampler = LevelSampler(levels, self.border, self.method == "bilinear", points)
+            sampler = LevelSampler(levels, self.border, self._method() == "bilinear", points)
             anchors = _locations(reference, jnp.zeros_like(offsets), levels, points, 0)
             return on_levels(sampler, locations, anchors, weights)
 
@@ -102,7 +112,7 @@ class DeformAttention(Layer):
             locations,
             weights,
             points=points,
-            method=self.method,
+            method=self._method(),
             border=self.border,
             implementation=self.implementation,
             reproducible=self.reproducible,
@@ -114,6 +124,7 @@ class DeformAttention(Layer):
 def _value_heads(value: Array, mask: Array | None, heads: int) -> Array:
     """`(..., pixels, heads, depth)`, with zeros where `mask` is false."""
     if mask is not None:
+        mask = keep_mask(mask)
         if mask.shape != value.shape[:-1]:
             raise ValueError(f"mask must have shape {value.shape[:-1]}, but it has {mask.shape}.")
         value = jnp.where(mask[..., None], value, 0)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jax import Array
 
 from jaxdeform import deform_conv
 from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
+from jaxdeform._layers.fields import check_computation, check_window
+from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
@@ -43,7 +45,7 @@ class DeformConv(Layer):
     reproducible: bool = True
 
     def _setup(self, add: Builder, channels: int, features: int, guide_channels: int) -> None:
-        size = window_size("kernel_size", self.kernel_size)
+        size = check_window(self)
         rank, groups = len(size), self.feature_group_count
         checks.divides("feature_group_count", groups, channels, "x's channels")
         checks.divides("feature_group_count", groups, features, "features")
@@ -51,6 +53,8 @@ class DeformConv(Layer):
         checks.above_zero("mask_scale", self.mask_scale)
         if self.max_offset is not None:
             checks.above_zero("max_offset", self.max_offset)
+        checks.one_of("border", self.border, get_args(Border))
+        check_computation(self, self.precision)
 
         add.param("kernel", self.kernel_init, (*size, channels // groups, features))
         if self.use_bias:
@@ -71,6 +75,7 @@ class DeformConv(Layer):
     def _forward(
         self, parts: Any, x: Array, guide: Array | None, base_offset: Array | None
     ) -> Array:
+        x, guide = as_array(x), None if guide is None else as_array(guide)
         size = window_size("kernel_size", self.kernel_size)
         image = checks.image(x, len(size))[1]
         window = Window.of(image, size, self.strides, self.padding, self.kernel_dilation)
@@ -84,7 +89,7 @@ class DeformConv(Layer):
         if self.max_offset is not None:
             offset = self.max_offset * jnp.tanh(offset)
         if base_offset is not None:
-            offset = _add_base(offset, jnp.asarray(base_offset))
+            offset = _add_base(offset, as_array(base_offset))
         mask = self.mask_scale * jax.nn.sigmoid(logits) if self.modulated else None
         self._sow_points(lambda: in_windows(WindowSampler.over(window, self.border), offset, mask))
 

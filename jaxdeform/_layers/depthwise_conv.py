@@ -11,9 +11,11 @@ from jax import Array
 
 from jaxdeform import depthwise_conv
 from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
+from jaxdeform._layers.fields import check_computation, check_window
+from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import Padding, Steps, window_size
+from jaxdeform._shapes.window import Padding, Steps
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -32,8 +34,9 @@ class DepthwiseConv(Layer):
     implementation: Implementation = None
 
     def _setup(self, add: Builder, channels: int) -> None:
-        size = window_size("kernel_size", self.kernel_size)
+        size = check_window(self)
         checks.positive("channel_multiplier", self.channel_multiplier)
+        check_computation(self)
         features = channels * self.channel_multiplier
 
         add.param("kernel", self.kernel_init, (*size, 1, features))
@@ -43,7 +46,8 @@ class DepthwiseConv(Layer):
             add.absent("bias")
 
     def _forward(self, parts: Any, x: Array) -> Array:
-        x, kernel, bias = promote_dtype(x, read(parts.kernel), read(parts.bias), dtype=self.dtype)
+        kernel, bias = read(parts.kernel), read(parts.bias)
+        x, kernel, bias = promote_dtype(as_array(x), kernel, bias, dtype=self.dtype)
         return depthwise_conv(
             x,
             kernel,

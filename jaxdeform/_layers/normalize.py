@@ -12,7 +12,11 @@ from jax import Array, lax
 
 from jaxdeform import normalize
 from jaxdeform._layers.base import Builder, Layer, read
+from jaxdeform._layers.fields import check_computation
+from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation, widen
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import is_int
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -31,13 +35,21 @@ class Normalize(Layer):
     implementation: Implementation = None
 
     def _setup(self, add: Builder, channels: int) -> None:
+        checks.one_of("ord", self.ord, (1, 2))
+        axes = self.axis if isinstance(self.axis, Sequence) else [self.axis]
+        if not axes or not all(map(is_int, axes)) or len(set(axes)) < len(axes):
+            raise ValueError(f"axis must name distinct axes of x, but it is {self.axis!r}.")
+        if self.epsilon is not None and checks.number("epsilon", self.epsilon) < 0:
+            raise ValueError(f"epsilon must not be negative, but it is {self.epsilon}.")
+        check_computation(self)
+
         if self.use_scale:
             add.param("scale", self.scale_init, (1 if self.channel_shared else channels,))
         else:
             add.absent("scale")
 
     def _forward(self, parts: Any, x: Array) -> Any:
-        x, scale = promote_dtype(x, read(parts.scale), dtype=self.dtype)
+        x, scale = promote_dtype(as_array(x), read(parts.scale), dtype=self.dtype)
         result = normalize(
             x,
             ord=self.ord,

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from jax import Array
 
 from jaxdeform import block_expand, block_sequence, upsample_nearest
 from jaxdeform._layers.base import Layer
+from jaxdeform._layers.fields import check_window
+from jaxdeform._layers.inputs import as_array
 from jaxdeform._ops.block_expand.api import Order
 from jaxdeform._runtime.op import Implementation
-from jaxdeform._shapes.window import Padding, Steps
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import Padding, Steps, window_size
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -19,7 +22,19 @@ class UpsampleNearest(Layer):
     size: Sequence[int] | None = None
     implementation: Implementation = None
 
+    def _check(self) -> None:
+        # With neither, an NNX layer can still be given its size before each call.
+        factor, size = self.factor, self.size
+        if factor is not None and size is not None:
+            raise ValueError(f"Give either factor or size. Got factor={factor!r}, size={size!r}.")
+        if factor is not None:
+            window_size("factor", factor if isinstance(factor, Sequence) else [factor] * 2)
+        if size is not None:
+            window_size("size", size)
+        checks.implementation(self.implementation)
+
     def _forward(self, x: Array) -> Array:
+        x = as_array(x)
         return upsample_nearest(x, self.factor, size=self.size, implementation=self.implementation)
 
 
@@ -34,9 +49,14 @@ class BlockExpand(Layer):
     sequence: bool = False
     implementation: Implementation = None
 
+    def _check(self) -> None:
+        check_window(self, "block")
+        checks.one_of("order", self.order, get_args(Order))
+        checks.implementation(self.implementation)
+
     def _forward(self, x: Array) -> Any:
         return (block_sequence if self.sequence else block_expand)(
-            x,
+            as_array(x),
             self.block,
             strides=self.strides,
             padding=self.padding,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import plain
 from jaxdeform.convert._checkpoint import Checkpoint
 from jaxdeform.convert._sources import READERS
 
@@ -52,6 +53,7 @@ def from_torch(
             "state_dict must map names to arrays, as module.state_dict() does, but it is a "
             f"{type(state_dict).__name__}."
         )
+    fields = {name: plain(value) for name, value in fields.items()}
     checkpoint = Checkpoint(state_dict, prefix)
     layer, params = READERS[source](checkpoint, fields)
     checkpoint.check_all_read()

@@ -7,8 +7,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdeform import deform_conv
+from jaxdeform._layers.inputs import from_tensor
 from jaxdeform._runtime.op import Implementation
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.window import plain
 
 
 def deform_conv2d(
@@ -52,11 +54,11 @@ def deform_conv2d(
             x,
             offset,
             kernel,
-            bias,
+            from_tensor(bias),
             mask=mask,
-            strides=stride,
-            padding=padding,
-            kernel_dilation=dilation,
+            strides=plain(stride),
+            padding=plain(padding),
+            kernel_dilation=plain(dilation),
             precision=precision,
             implementation=implementation,
             reproducible=reproducible,
@@ -71,7 +73,7 @@ def deform_conv2d(
 
 
 def _channels_last(name: str, array: ArrayLike) -> Array:
-    array = checks.floating(name, array)
+    array = checks.floating(name, from_tensor(array))
     if array.ndim != 4:
         raise ValueError(f"{name} must have four axes, channels second, but it is {array.shape}.")
     return jnp.moveaxis(array, 1, -1)

@@ -17,7 +17,9 @@ from jaxdeform._layers import (
     normalize,
     rearrange,
 )
+from jaxdeform._layers.fields import own_fields
 from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import plain
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
 
@@ -60,6 +62,11 @@ class _Builder:
 
 
 class _Module(nn.Module):
+    def __post_init__(self) -> None:
+        for name in own_fields(type(self)):  # which must be hashable, for `jit`
+            object.__setattr__(self, name, plain(getattr(self, name)))
+        super().__post_init__()
+
     @nn.nowrap
     def _parts(self, *channels: int) -> Any:
         builder = _Builder(self)
@@ -170,6 +177,7 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
       num_levels: the number of feature maps.
       num_points: for each head and level; an int, or one for each level.
       offset_scale: with box references, the share of a box's size that the offsets span.
+      method: "bilinear", which transformers calls "default", or "discrete".
       use_value_proj: whether to apply `value_proj` first. D-FINE does not.
       use_output_proj: whether to apply `output_proj` last. D-FINE does not.
       kernel_init: of the two projections. The other fields are `deform_attention`'s, or Flax's.
@@ -198,8 +206,9 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
           reference: `(..., Q, num_levels or 1, 2 or 4)`, from 0 to 1: points as (x, y), or boxes
             as (centre x, centre y, width, height).
           value: `(..., sum of H * W, channels)`, the levels one after another.
-          level_shapes: each level's (H, W), as static ints.
-          mask: `(..., sum of H * W)`, true where a value is kept.
+          level_shapes: each level's (H, W), as static ints, or an array that is not traced.
+          mask: `(..., sum of H * W)`, true or 1 where a value is kept. An additive mask is
+            refused, or if it is traced, warned of.
 
         Returns:
           `(..., Q, features)`.

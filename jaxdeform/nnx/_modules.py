@@ -16,8 +16,11 @@ from jaxdeform._layers import (
     normalize,
     rearrange,
 )
+from jaxdeform._layers.fields import own_fields
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.window import plain
+from jaxdeform.nnx._initializer import HeldInitializer
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
 
@@ -76,6 +79,13 @@ class _Builder:
 
 
 class _Module(nnx.Module):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Before NNX sees a field: it would take an array for data, and trace it.
+        if name in own_fields(type(self)):
+            is_initializer = name.endswith("_init") and callable(value)
+            value = HeldInitializer(value) if is_initializer else plain(value)
+        super().__setattr__(name, value)
+
     def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
         # `nnx.capture` sets this. Outside it, `sow` would grow the module on every call.
         if hasattr(self, "__captures__"):
@@ -92,7 +102,7 @@ class _Module(nnx.Module):
         if array.shape[-1:] != (channels,):
             raise ValueError(
                 f"{name} must have {channels} channels, as {field} says, but its shape is "
-                f"{array.shape}.{checks.channels_first(array.shape[1:2] == (channels,))}"
+                f"{tuple(array.shape)}.{checks.channels_first(array.shape[1:2] == (channels,))}"
             )
 
 
@@ -248,6 +258,7 @@ class Normalize(_Module, normalize.Normalize, _OptionalIn):
         return self._forward(self, x)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class UpsampleNearest(_Module, rearrange.UpsampleNearest):
     """`jaxdeform.upsample_nearest`, from `(..., *image, C)` to `(..., *size, C)`.
 
@@ -256,10 +267,14 @@ class UpsampleNearest(_Module, rearrange.UpsampleNearest):
       (1, 6, 8, 5)
     """
 
+    def __post_init__(self) -> None:
+        self._check()
+
     def __call__(self, x: Array) -> Array:
         return self._forward(x)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class BlockExpand(_Module, rearrange.BlockExpand):
     """`jaxdeform.block_expand`, from `(..., *image, C)` to `(..., *out, C * K)`.
 
@@ -269,6 +284,9 @@ class BlockExpand(_Module, rearrange.BlockExpand):
       >>> jd.nnx.BlockExpand((2, 2), strides=2)(jnp.ones((1, 4, 6, 3))).shape
       (1, 2, 3, 12)
     """
+
+    def __post_init__(self) -> None:
+        self._check()
 
     def __call__(self, x: Array) -> Any:
         return self._forward(x)

@@ -14,9 +14,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdeform import linen
+from jaxdeform._layers.inputs import from_tensor
 from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import window_size
+from jaxdeform._shapes.window import plain, window_size
 from jaxdeform.convert import to_nnx
 
 if TYPE_CHECKING:
@@ -65,13 +66,14 @@ def _deformable(
     conv: Any, features: int, params: Mapping[str, Any], fields: dict[str, Any]
 ) -> tuple[linen.DeformConv, dict[str, Any]]:
     lacking = {
-        "input_dilation": any(step != 1 for step in jax.tree.leaves(conv.input_dilation)),
+        "input_dilation": any(step != 1 for step in jax.tree.leaves(plain(conv.input_dilation))),
         "mask": conv.mask is not None,
         "conv_general_dilated": conv.conv_general_dilated not in (None, lax.conv_general_dilated),
     }
     if used := [name for name in lacking if lacking[name]]:
         raise ValueError(f"conv sets {' and '.join(used)}, which DeformConv does not have.")
-    size = conv.kernel_size if isinstance(conv.kernel_size, Sequence) else (conv.kernel_size,)
+    size = plain(conv.kernel_size)
+    size = size if isinstance(size, Sequence) else (size,)
     shared = {name: getattr(conv, name) for name in _CONV_FIELDS}
     layer = linen.DeformConv(features, size, **shared, **fields)
     kernel = params["kernel"]
@@ -133,7 +135,8 @@ def flow_to_offset(flow: ArrayLike, kernel_size: Sequence[int], offset_groups: i
       >>> jd.training.flow_to_offset(jnp.array([[[3.0, 1.0]]]), (1, 2)).tolist()
       [[[1.0, 3.0, 1.0, 3.0]]]
     """
-    flow, size = checks.floating("flow", flow), window_size("kernel_size", kernel_size)
+    flow = checks.floating("flow", from_tensor(flow))
+    size, offset_groups = window_size("kernel_size", plain(kernel_size)), plain(offset_groups)
     checks.positive("offset_groups", offset_groups)
     rank = len(size)
     if flow.ndim <= rank or flow.shape[-1] != rank:

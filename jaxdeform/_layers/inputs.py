@@ -1,0 +1,64 @@
+"""A call's arrays, from the forms in which users hold them."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+_CONVERT = "Pass `mask == 0` for an additive mask, or `mask != 0` if nonzero means kept."
+
+
+def as_array(value: Any) -> Array:
+    """From a JAX array, a NumPy array or a torch tensor."""
+    return jnp.asarray(from_tensor(value))
+
+
+def keep_mask(mask: Any) -> Array:
+    """A mask as booleans. An additive one is zero where it keeps, and would come out inverted."""
+    mask = from_tensor(mask)
+    if mask.dtype != bool:
+        is_float = jnp.issubdtype(mask.dtype, jnp.floating)
+        if _is_known(mask):
+            _check_values(jax.device_get(mask), is_float)
+        elif is_float:
+            warnings.warn(
+                f"mask is {mask.dtype}, and its values are not known while tracing. It is read as "
+                f"true where it is not zero, which inverts an additive mask. {_CONVERT}",
+                stacklevel=2,
+            )
+    return jnp.asarray(mask) != 0
+
+
+def from_tensor(value: Any) -> Any:
+    """A torch tensor as a NumPy array, and anything else as it is."""
+    if not hasattr(type(value), "detach"):
+        return value
+    if str(value.dtype) == "torch.bfloat16":  # which torch cannot hand to NumPy
+        return value.detach().float().numpy().astype(jnp.bfloat16)
+    return value.detach().numpy()
+
+
+def _is_known(array: Any) -> bool:
+    if isinstance(array, Array):
+        return not isinstance(array, Tracer) and array.is_fully_addressable
+    return isinstance(array, np.ndarray)
+
+
+def _check_values(mask: np.ndarray, is_float: bool) -> None:
+    # Among integers, any positive one keeps: masks that were images hold 255.
+    wrong = mask[(mask != 0) & (mask != 1) if is_float else mask < 0]
+    if wrong.size:
+        raise ValueError(
+            f"mask must be true or 1 where a value is kept, and false or 0 elsewhere, but it holds "
+            f"{wrong[0]}. {_CONVERT}"
+        )
+    if is_float and mask.size and not mask.any():
+        warnings.warn(
+            f"mask is {mask.dtype} and all zeros, which keeps nothing, though as an additive mask "
+            f"it would keep everything. {_CONVERT}",
+            stacklevel=3,
+        )
