@@ -153,6 +153,72 @@ def test_a_wrong_prefix_shows_the_keys():
         jd.convert.from_torch({"state_dict": {}}, "mmcv", "neck")
 
 
+def mmcv(prefix=""):
+    return {prefix + key: np.ones(shape) for key, shape in CHECKPOINTS["mmcv"].items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "hint"),
+    [
+        ("module.neck.", "neck", "module.neck"),
+        ("module.", "", "module"),
+        ("_orig_mod.module.neck.0.", "neck.0", "_orig_mod.module.neck.0"),
+        ("neck.module.", "neck", "neck.module"),
+        ("neck.", "module.neck", "neck"),
+    ],
+)
+def test_a_wrappers_prefix_is_suggested(stored, given, hint):
+    with pytest.raises(ValueError, match=re.escape(f"Try prefix={hint!r}: DataParallel")):
+        jd.convert.from_torch(mmcv(stored), "mmcv", given)
+    assert jd.convert.from_torch(mmcv(stored), "mmcv", hint)[0].features == 4
+
+
+def test_a_right_prefix_gets_no_suggestion():
+    with pytest.raises(ValueError, match=r"Are source and prefix right\? Under the prefix"):
+        jd.convert.from_torch(mmcv("module."), "dcnv3", "module")
+
+
+def test_a_key_that_is_no_string():
+    assert jd.convert.from_torch({0: 1, None: 2} | mmcv("a."), "mmcv", "a")[0].features == 4
+    with pytest.raises(ValueError, match="no place for 0, 'bn'"):
+        jd.convert.from_torch({0: 1, "bn": 2} | mmcv(), "mmcv")
+    with pytest.raises(TypeError, match="prefix must be a string"):
+        jd.convert.from_torch(mmcv("3."), "mmcv", 3)
+
+
+@sources
+def test_quantised_weights_are_refused(source):
+    for key, shape in CHECKPOINTS[source].items():
+        with pytest.raises(ValueError, match=re.escape(f"'net.0.{key}' has dtype int8")):
+            arrays = {key: np.ones(shape, np.int8)}
+            load(source, CHECKPOINTS[source], arrays, **FIELDS.get(source, {}))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool", "complex64", "U1", "V2", "object"])
+def test_a_dtype_that_holds_no_weights_is_named(dtype, tmp_path):
+    state_dict = mmcv() | {"conv_offset.bias": np.zeros(27, dtype)}
+    np.savez(tmp_path / "weights.npz", **state_dict)
+    with np.load(tmp_path / "weights.npz") as file:
+        for mapping in (state_dict, file):
+            with pytest.raises(
+                ValueError, match=r"^'conv_offset\.bias' (has dtype|cannot be read)"
+            ):
+                jd.convert.from_torch(mapping, "mmcv")
+
+
+def test_a_lazy_file_is_read_only_under_the_prefix_and_once(tmp_path):
+    class Counted(np.lib.npyio.NpzFile):
+        def __getitem__(self, key):
+            read.append(key)
+            return super().__getitem__(key)
+
+    read = []
+    np.savez(tmp_path / "weights.npz", **mmcv("a."), **mmcv("b."))
+    with Counted(tmp_path / "weights.npz") as file:
+        jd.convert.from_torch(file, "mmcv", "b")
+    assert sorted(read) == sorted(mmcv("b."))
+
+
 def test_deform_conv2d_errors():
     x, weight = np.ones((1, 2, 5, 5)), np.ones((3, 2, 3, 3))
     with pytest.raises(ValueError, match="input must have four axes"):

@@ -97,7 +97,7 @@ DECODER = {"n_points": 3, "offset_scale": 0.5, "method": "default"}
 ATTENTION = {
     "deformable detr, points": (DETR, {}, (2, 2), {"num_heads": 2, "num_levels": 2}),
     "deformable detr, boxes": (DETR, {}, (2, 4), {"num_heads": 2, "num_points": 3}),
-    "rt-detrv2": (V2, DECODER, (1, 4), {}),
+    "rt-detrv2": (V2, DECODER, (1, 4), {"method": "default"}),
     "rt-detrv2, discrete": (V2, DECODER | {"method": "discrete"}, (1, 4), {"method": "discrete"}),
     "d-fine": (
         ("d_fine", "DFine"),
@@ -135,6 +135,29 @@ def test_tensors_may_be_bfloat16_parameters():
     kernel = variables["params"]["kernel"]
     assert kernel.dtype == np.float32
     assert kernel[0, 0].T.tolist() == module.regular_conv.weight[..., 0, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weight: weight.to(torch.int8), r"has dtype torch\.int8"),
+        (lambda weight: weight.to(torch.complex64), r"has dtype torch\.complex64"),
+        (lambda weight: weight.to("meta"), "cannot be read"),
+        (lambda weight: weight.to_sparse(), "cannot be read"),
+    ],
+)
+def test_a_tensor_that_holds_no_weights_is_named(change, message):
+    state_dict = BiRefNet(2, 2, 1).state_dict()
+    state_dict["offset_conv.weight"] = change(state_dict["offset_conv.weight"])
+    with pytest.raises(ValueError, match=rf"^'offset_conv\.weight' {message}"):
+        jd.convert.from_torch(state_dict, "birefnet")
+
+
+@pytest.mark.parametrize(("ord", "epsilon"), [(2, 1e-24), (1, 1e-12)])
+def test_the_epsilon_that_stands_for_torchs_eps(ord, epsilon):
+    x = np.float32([[3e-7, 4e-7], [0, 0], [3, 4]])
+    want = torch.nn.functional.normalize(tensor(x), p=ord, dim=-1).numpy()
+    assert_close(jd.linen.Normalize(ord, epsilon=epsilon).apply({}, x), want, 1e-5)
 
 
 def test_deform_conv2d_has_torchvisions_signature():

@@ -1,33 +1,42 @@
 """One module's entries in a state dict. Every error names a key."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdeform._shapes.indexing import Shape
 
 Fields = dict[str, Any]
 
+# What `DataParallel` and `torch.compile` add to the keys of the modules that they wrap.
+_WRAPPERS = r"(?:module\.|_orig_mod\.)*"
+
 
 class Checkpoint:
     def __init__(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         self._prefix = prefix.removesuffix(".") + "." if prefix else ""
-        self._entries = {
-            key.removeprefix(self._prefix): value
-            for key, value in state_dict.items()
-            if key.startswith(self._prefix)
-        }
-        self._unread = set(self._entries)
-        if not self._entries:
+        self._state_dict = state_dict
+        self._names = [key for key in state_dict if isinstance(key, str)]
+        self._keys = [
+            name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix)
+        ]
+        self._loaded: dict[str, Any] = {}
+        # A key that is no string is under no prefix, but it is part of the whole.
+        self._unread = {self._prefix + key for key in self._keys} if prefix else set(state_dict)
+        if not self._keys:
             raise ValueError(
-                f"No key of state_dict starts with {self._prefix!r}. It has {_some(state_dict)}."
+                f"No key of state_dict starts with {self._prefix!r}.{self._wrapper_hint()} It has "
+                f"{_some(state_dict)}."
             )
 
     def has(self, *stems: str) -> bool:
         """Whether any key starts with one of these."""
-        return any(key.startswith(stems) for key in self._entries)
+        return any(key.startswith(stems) for key in self._keys)
 
     def shape(self, key: str, axes: int) -> Shape:
         shape = tuple(np.shape(self._entry(key)))
@@ -40,10 +49,14 @@ class Checkpoint:
         value = self._entry(key)
         if tuple(np.shape(value)) != shape:
             raise self.misshapen(key, f"the layer needs {shape}")
-        self._unread.discard(key)
+        self._unread.discard(self._prefix + key)
         if hasattr(value, "detach"):  # a tensor, which NumPy cannot read in bfloat16 or on a GPU
-            value = value.detach().cpu().double().numpy()
-        return np.array(value, np.float64)
+            self._check_floating(key, value.dtype, value.is_floating_point())
+            with self._naming(key):
+                return value.detach().cpu().double().numpy().copy()
+        value = np.asarray(value)
+        self._check_floating(key, value.dtype, jnp.issubdtype(value.dtype, jnp.floating))
+        return value.astype(np.float64)
 
     def module(self, stem: str, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
         """Flax parameters of these shapes, from the keys `{stem}weight` and `{stem}bias`."""
@@ -80,23 +93,55 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         if self._unread:
-            keys = sorted(self._prefix + key for key in self._unread)
-            raise ValueError(f"The layer has no place for {_some(keys)}.")
+            raise ValueError(f"The layer has no place for {_some(sorted(self._unread, key=str))}.")
 
     def misshapen(self, key: str, reason: str) -> ValueError:
-        shape = tuple(np.shape(self._entries[key]))
+        shape = tuple(np.shape(self._entry(key)))
         return ValueError(f"{self._prefix + key!r} has shape {shape}, but {reason}.")
 
     def _entry(self, key: str) -> Any:
-        if key not in self._entries:
+        """Fetches an entry once, and only when it is needed: the mapping may be a lazy file."""
+        if key not in self._keys:
             raise ValueError(
-                f"{self._prefix + key!r} is missing. Are source and prefix right? Under the "
-                f"prefix, state_dict has {_some(self._entries)}."
+                f"{self._prefix + key!r} is missing. Are source and prefix right?"
+                f"{self._wrapper_hint()} Under the prefix, state_dict has {_some(self._keys)}."
             )
-        return self._entries[key]
+        if key not in self._loaded:
+            with self._naming(key):
+                value = self._state_dict[self._prefix + key]
+                self._loaded[key] = value if hasattr(value, "shape") else np.asarray(value)
+        return self._loaded[key]
+
+    def _check_floating(self, key: str, dtype: Any, is_floating: bool) -> None:
+        if not is_floating:
+            raise ValueError(
+                f"{self._prefix + key!r} has dtype {dtype}, but weights must be floating-point. "
+                "Dequantise a quantised checkpoint first, and save bfloat16 as float32 for NumPy."
+            )
+
+    @contextlib.contextmanager
+    def _naming(self, key: str) -> Iterator[None]:
+        """Adds the key to an error from the library that holds the entry."""
+        try:
+            yield
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"{self._prefix + key!r} cannot be read: {error}") from error
+
+    def _wrapper_hint(self) -> str:
+        """Suggests a prefix that the keys do have, and that differs from ours only by wrappers."""
+        stems = re.findall(r"[^.]*\.", self._prefix)
+        stems = [re.escape(stem) for stem in stems if not re.fullmatch(_WRAPPERS, stem)]
+        pattern = re.compile(_WRAPPERS.join(["", *stems, ""]))
+        found = [match[0] for match in map(pattern.match, self._names) if match]
+        if not found or self._prefix in found:
+            return ""
+        return (
+            f" Try prefix={found[0].removesuffix('.')!r}: DataParallel adds 'module.' to keys, and "
+            "torch.compile adds '_orig_mod.'."
+        )
 
 
-def _some(keys: Iterable[str], most: int = 12) -> str:
+def _some(keys: Iterable[Any], most: int = 12) -> str:
     names = list(map(repr, keys))
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest if names else "no keys"

@@ -36,8 +36,8 @@ def from_torch(
       pass both to `to_nnx`.
 
     Raises:
-      ValueError: naming a key under `prefix` that is missing, left over or misshapen, or the fields
-        that its shape leaves open.
+      ValueError: naming a key under `prefix` that is missing, left over, misshapen or not
+        floating-point, or the fields that its shape leaves open.
 
     Example:
       >>> shapes = {"weight": (16, 8, 3, 3), "conv_offset.weight": (27, 8, 3, 3)}
@@ -53,6 +53,8 @@ def from_torch(
             "state_dict must map names to arrays, as module.state_dict() does, but it is a "
             f"{type(state_dict).__name__}."
         )
+    if prefix and not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, such as 'layer4.0', but it is {prefix!r}.")
     fields = {name: plain(value) for name, value in fields.items()}
     checkpoint = Checkpoint(state_dict, prefix)
     layer, params = READERS[source](checkpoint, fields)
