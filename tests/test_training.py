@@ -28,14 +28,14 @@ X = normal(0, (2, 6, 8, 4))
 def test_a_conv_made_deformable_keeps_its_output(options, fields):
     conv = nn.Conv(6, **options)
     trained = randomised(conv, X)
-    want = conv.apply(trained, X)
+    want = jax.jit(conv.apply)(trained, X)
     layer, variables = make_deformable(conv, trained, **fields)
     assert all(getattr(layer, name) == value for name, value in fields.items())
-    assert_close(jax.jit(layer.apply)(variables, X), want, 1e-5)
 
-    conv = nnx.Conv(4, 6, **options, rngs=nnx.Rngs(0))
+    conv = nnx.eval_shape(lambda: nnx.Conv(4, 6, **options, rngs=nnx.Rngs(0)))
     nnx.update(conv, trained["params"])
-    assert_close(nnx.jit(lambda layer: layer(X))(make_deformable(conv, **fields)), want, 1e-5)
+    both = nnx.jit(lambda variables, twin, x: (layer.apply(variables, x), twin(x)))
+    assert_close(both(variables, make_deformable(conv, **fields), X), (want, want), 1e-5)
 
 
 @pytest.mark.parametrize(
