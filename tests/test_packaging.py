@@ -3,14 +3,16 @@
 import ast
 import importlib.metadata
 import os
-import re
+import runpy
 import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
+from jaxdeform.nnx._flax import advice
 from tests.test_docs import ROOT
 
 TRAIN = """
@@ -98,6 +100,50 @@ def test_imports_load_only_what_they_need():
     assert "flax.nnx" in everything and not everything & {"torch", "matplotlib"}
 
 
+def requirements(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = project["optional-dependencies"][extra] if extra else []
+    return list(map(Requirement, project["dependencies"] + optional))
+
+
+def allows(extra, python, **versions):
+    return all(
+        versions[r.name] in r.specifier
+        for r in requirements(extra)
+        if r.name in versions and (not r.marker or r.marker.evaluate({"python_version": python}))
+    )
+
+
+def test_only_those_who_ask_for_nnx_are_kept_to_pairs_where_it_imports():
+    assert allows(None, "3.13", jax="0.12.2", flax="0.12.12")
+    for extra in ("nnx", "test", "demo", "notebooks"):
+        assert not allows(extra, "3.13", jax="0.12.2", flax="0.12.12")
+        assert allows(extra, "3.13", jax="0.12.1", flax="0.12.12")
+        assert allows(extra, "3.11", jax="0.10.2", flax="0.12.8")
+    assert not allows("nnx", "3.12", jax="0.11.1", flax="0.12.8")
+    assert not allows("nnx", "3.12", jax="0.11.2", flax="0.12.9")
+
+
+@pytest.mark.parametrize(
+    ("jax", "flax", "remedy"),
+    [
+        ("0.11.2", "0.12.9", '`pip install "flax>=0.12.10"`'),
+        ("0.12.2", "0.12.12", '`pip install "jax==0.12.1"`'),
+        ("0.12.2", "0.12.8", '`pip install "jax==0.12.1" "flax>=0.12.10"`'),
+        ("0.13.0.dev1", "0.12.12", "Upgrade Flax"),
+    ],
+)
+def test_the_advice_for_a_pair_that_fails(jax, flax, remedy):
+    assert remedy in advice(jax, flax)
+
+
+def test_an_nnx_that_cannot_be_imported_is_explained(monkeypatch):
+    monkeypatch.delattr("flax.nnx")
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    with pytest.raises(ImportError, match=r"Flax \S+ cannot import its NNX beside JAX"):
+        runpy.run_path(ROOT / "jaxdeform" / "nnx" / "_flax.py")
+
+
 def test_what_the_package_imports_is_declared():
     imported = set()
     for path in ROOT.glob("jaxdeform/**/*.py"):
@@ -106,8 +152,6 @@ def test_what_the_package_imports_is_declared():
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"]["plot"]
-    declared = {re.match(r"\w+", requirement)[0] for requirement in requirements}
+    declared = {requirement.name for requirement in requirements("plot")}
     # JAX itself requires the jaxlib that matches it.
     assert imported - sys.stdlib_module_names - {"jaxdeform", "jaxlib"} == declared

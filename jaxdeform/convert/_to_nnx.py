@@ -1,7 +1,6 @@
 """From a linen layer to its NNX twin."""
 
 import dataclasses
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,9 +26,9 @@ def to_nnx(layer: nn.Module, variables: Mapping[str, Any]) -> Any:
       >>> twin.in_features, twin(x).shape
       (6, (1, 5, 5, 8))
     """
-    # Here, so that users of linen never import NNX. Ours is first, since it explains a failure.
-    twins = importlib.import_module("jaxdeform.nnx")
-    from flax import nnx
+    # Here, so that users of linen never import NNX.
+    from jaxdeform import nnx as twins
+    from jaxdeform.nnx._flax import nnx
 
     name = type(layer).__name__
     if type(layer) is not getattr(linen, name, None):

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flax import nnx
 from flax.typing import Initializer
 from jax import Array
 
@@ -20,6 +19,7 @@ from jaxdeform._layers.fields import own_fields
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import plain
+from jaxdeform.nnx._flax import nnx
 from jaxdeform.nnx._initializer import HeldInitializer
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
