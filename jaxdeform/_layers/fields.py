@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdeform._shapes import checks
+from jaxdeform._runtime.op import check_implementation
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import padding_rule, per_axis, window_size
 
@@ -29,7 +29,7 @@ def check_window(layer: Any, name: str = "kernel_size") -> Shape:
 
 def check_computation(layer: Any, precision: Any = None) -> None:
     """Checks `implementation` and `dtype`, and the precision of a layer that has products."""
-    checks.implementation(layer.implementation)
+    check_implementation(layer.implementation)
     if layer.dtype is not None:
         jnp.dtype(layer.dtype)
     if precision is not None:  # only a product knows all the forms that JAX takes

@@ -11,7 +11,7 @@ from jaxdeform._layers.base import Layer
 from jaxdeform._layers.fields import check_window
 from jaxdeform._layers.inputs import as_array
 from jaxdeform._ops.block_expand.api import Order
-from jaxdeform._runtime.op import Implementation
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.window import Padding, Steps, window_size
 
@@ -31,7 +31,7 @@ class UpsampleNearest(Layer):
             window_size("factor", factor if isinstance(factor, Sequence) else [factor] * 2)
         if size is not None:
             window_size("size", size)
-        checks.implementation(self.implementation)
+        check_implementation(self.implementation)
 
     def _forward(self, x: Array) -> Array:
         x = as_array(x)
@@ -52,7 +52,7 @@ class BlockExpand(Layer):
     def _check(self) -> None:
         check_window(self, "block")
         checks.one_of("order", self.order, get_args(Order))
-        checks.implementation(self.implementation)
+        check_implementation(self.implementation)
 
     def _forward(self, x: Array) -> Any:
         return (block_sequence if self.sequence else block_expand)(
