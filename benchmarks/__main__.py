@@ -1,106 +1,174 @@
 """Times the ops beside their peers on a GPU, after checking every result."""
 
 import argparse
+import contextlib
+import dataclasses
+import hashlib
 import importlib.metadata
 import os
 import pathlib
+import re
+import signal
+import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
 
 import jax
 
-from benchmarks import chart, measure, report, tables, workers
+import jaxdeform
+from benchmarks import catalog, measure, published, records, report, tables, workers
 from benchmarks.contenders import installed
-from benchmarks.figures import Figures
-from benchmarks.tables import Table, Task
+from benchmarks.records import Record, Records, Setting, Task
+
+Plan = dict[Task, bool]  # each task, and whether it has peers
+
+_BYTES_A_JOB = 5e9
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    cases = list(dict.fromkeys(tables.stem(case) for op in tables.CASES.values() for case in op))
-    add("--op", nargs="+", choices=[*tables.CASES, "summary"])
+    cases = list(dict.fromkeys(catalog.stem(case) for op in catalog.CASES.values() for case in op))
+    add(
+        "--op", nargs="+", choices=[*catalog.CASES, "summary"], help="summary, every op, by default"
+    )
     add("--case", nargs="+", choices=cases, default=[], metavar="CASE", help=", ".join(cases))
     add("--dtype", nargs="+", choices=measure.TOLERANCES, help="bfloat16 by default")
     add("--capability", help="take the route of another card, such as 8.0")
-    add("--all", action="store_true", help="every table in the docs")
+    add("--all", action="store_true", help="what the docs publish, of any --op, --case and --dtype")
     add("--no-peers", action="store_true", help="time jaxdeform alone")
     add("--kernels", action="store_true", help="print each of our kernels' time")
-    add("--jobs", type=int, default=1, help="how many cases to compile at once")
-    add("--timeout", type=float, default=600, help="seconds for a case to compile, and to be timed")
+    add("--jobs", type=int, help="cases to compile at once; by default, what the machine holds")
+    add("--timeout", type=float, default=600, help="seconds to compile a case; a third to time it")
     add("--json", type=pathlib.Path, help="keep every figure here, and skip the cases that it has")
-    add("--write", action="store_true", help="update the docs' tables and chart")
+    add("--commit", help="to record with the figures, in a copy that git does not know")
+    add("--write", action="store_true", help="update benchmarks/results and the docs")
     return parser
 
 
-def _plan(arguments: argparse.Namespace) -> dict[Table, list[Task]]:
-    if arguments.all and (arguments.op or arguments.dtype or arguments.capability):
-        raise ValueError("--all takes the place of --op, --dtype and --capability")
-    if arguments.write and (arguments.case or arguments.no_peers):
-        raise ValueError("--write replaces whole tables, so it needs every case and the peers")
-    if arguments.jobs < 1 or arguments.timeout <= 0:
+def _plan(arguments: argparse.Namespace) -> Plan:
+    if (arguments.jobs is not None and arguments.jobs < 1) or arguments.timeout <= 0:
         raise ValueError("--jobs and --timeout must be positive")
-    ops, dtypes = arguments.op or tables.CASES, arguments.dtype or ["bfloat16"]
-    named = [Table(op, dtype, arguments.capability) for op in ops for dtype in dtypes]
-    wanted = tables.published() if arguments.all else named
-    for table in wanted if arguments.write else ():
-        report.read(str(table))  # which fails if the docs have no place for it
-    if not (plan := tables.plan(wanted, arguments.case, not arguments.no_peers)):
+    if arguments.capability and not re.fullmatch(r"\d+\.\d", arguments.capability):
+        raise ValueError(f"--capability must look like 8.0, but it is {arguments.capability}")
+    if arguments.all and (arguments.capability or arguments.no_peers):
+        raise ValueError("--all takes the place of --capability and --no-peers")
+    named = arguments.op or (catalog.CASES if arguments.all or arguments.case else ["summary"])
+    if arguments.case and not arguments.op and not arguments.all:
+        named = [op for op in named if op not in ("between", *catalog.VARIATIONS)]
+    ops = [op for name in named for op in (catalog.EACH_OP if name == "summary" else [name])]
+    if arguments.all:
+        dtypes = arguments.dtype or catalog.DTYPES
+        plan = {t: p for t, p in catalog.PUBLISHED.items() if t.op in ops and t.dtype in dtypes}
+    else:
+        plan = {
+            Task(op, case, dtype, arguments.capability): not arguments.no_peers
+            for dtype in arguments.dtype or ["bfloat16"]
+            for op in ops
+            for case in catalog.CASES[op]
+            if not (needs := catalog.package(case)) or (installed(needs) and not arguments.no_peers)
+        }
+    if arguments.case:
+        plan = {task: p for task, p in plan.items() if catalog.stem(task.case) in arguments.case}
+    if not plan:
         raise ValueError("none of these ops has any of these cases")
+    if arguments.write and plan.keys().isdisjoint(catalog.PUBLISHED):
+        raise ValueError("--write has nothing to do, since the docs publish none of these cases")
     return plan
 
 
-def _setting() -> str:
+def _setting(commit: str | None) -> Setting:
     if (backend := jax.default_backend()) != "gpu":
         raise ValueError(f"the benchmark needs an NVIDIA GPU, but JAX runs on {backend}")
-    packages = filter(installed, ("jax", "torch", "torchvision", "deformops"))
-    versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
-    return ", ".join([jax.devices()[0].device_kind, *versions])
+    packages = filter(installed, ("jax", "flax", *published.PEER_PACKAGES))
+    versions = {package: importlib.metadata.version(package) for package in packages}
+    return Setting(jax.devices()[0].device_kind, versions, commit or _commit(), _source_digest())
 
 
-def _measure(tasks: Sequence[Task], figures: Figures, jobs: int, timeout: float) -> None:
-    began, turns = time.perf_counter(), workers.in_turns(Task.prepare, tasks, jobs, timeout)
-    for count, (task, results) in enumerate(turns, 1):
-        if results:
-            figures.add(task, results)
-        progress = f"{count}/{len(tasks)} after {time.perf_counter() - began:.0f} s"
-        print(f"{progress}: {task}{'' if results else ' FAILED'}", file=sys.stderr)
+def _commit() -> str:
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    with contextlib.suppress(FileNotFoundError, subprocess.CalledProcessError):
+        found = subprocess.run(command, cwd=report.ROOT, capture_output=True, check=True)
+        return found.stdout.decode().strip()
+    raise ValueError("git does not know this copy, so name its commit with --commit")
 
 
-def _show(plan: Mapping[Table, list[Task]], figures: Figures, kernels: bool, write: bool) -> None:
-    for table, tasks in plan.items():
-        cases = {task.case: figures.results[task] for task in tasks}
-        text = f"{table.layout(cases)}\n\n{figures.setting}."
-        print(f"\n{table}, microseconds\n\n{text}")
-        for case, results in cases.items() if kernels and table.op != "steps" else ():
-            print(f"{case}: {report.kernels(results['jaxdeform'])}")
-        if write:
-            report.write(str(table), text)
-    if write:
-        chart.draw(list(tables.EACH_OP))
+def _source_digest() -> str:
+    files = sorted(pathlib.Path(jaxdeform.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def main(command: Sequence[str] | None = None) -> None:
+def _default_jobs() -> int:
+    """A case compiles on several threads, and autotunes in the GPU's memory."""
+    memory = jax.devices()[0].memory_stats()["bytes_limit"]
+    return max(1, min(len(os.sched_getaffinity(0)) * 3 // 4, int(memory / _BYTES_A_JOB)))
+
+
+def _refuse_others(path: pathlib.Path, kept: Records, setting: Setting | None) -> None:
+    """A run goes on only with the same code, and measures only on the same card and versions."""
+    source = _source_digest()
+    for theirs in (record.setting for record in kept.values()):
+        if theirs.source != source:
+            raise ValueError(f"{path} has figures from other code. Remove it, or name another.")
+        if setting and dataclasses.replace(theirs, commit=setting.commit) != setting:
+            raise ValueError(f"{path} has figures from {theirs}, not from {setting}.")
+
+
+def _measure(plan: Plan, jobs: int, setting: Setting, arguments: argparse.Namespace) -> Records:
+    """Cases that found the GPU's memory full get a second try, among fewer."""
+    done: Records = {}
+    crowded_out: Plan = {}
+    began = time.perf_counter()
+    preload = ["benchmarks.catalog", *(["torch"] if any(plan.values()) else [])]
+    queue = list(plan.items())
+    outcomes = workers.side_by_side(catalog.measure, queue, jobs, arguments.timeout, preload)
+    with contextlib.closing(outcomes):
+        for count, outcome in enumerate(outcomes, 1):
+            task, peers = outcome.task
+            if not outcome.failure:
+                done[task] = Record(task, peers, setting, outcome.value)
+                if arguments.json:
+                    records.append(arguments.json, done[task])
+            elif jobs > 1 and measure.is_out_of_memory(outcome.failure):
+                crowded_out[task] = peers
+            progress = f"{count}/{len(plan)} at {time.perf_counter() - began:.0f} s"
+            cost = f"{outcome.seconds_beside:.0f} s, and {outcome.seconds_alone:.1f} s alone"
+            failure = f" FAILED\n{outcome.failure}" if outcome.failure else ""
+            print(f"{progress}: {task} ({cost}){failure}", file=sys.stderr, flush=True)
+    if crowded_out:
+        done |= _measure(crowded_out, max(1, jobs // 4), setting, arguments)
+    return done
+
+
+def main(command: list[str] | None = None) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU's memory is shared
+    os.environ.setdefault("CUDA_CACHE_DISABLE", "1")  # a paused process could hold its file lock
     parser = _parser()
     arguments = parser.parse_args(command)
     try:
-        plan, figures = _plan(arguments), Figures(arguments.json)
-        tasks = dict.fromkeys(task for rows in plan.values() for task in rows)
-        if missing := [task for task in tasks if task not in figures.results]:
-            figures.hold_to(_setting())
+        plan, path = _plan(arguments), arguments.json
+        kept = records.read([path] if path and path.exists() else [])
+        missing = {t: p for t, p in plan.items() if t not in kept or p > kept[t].with_peers}
+        setting = _setting(arguments.commit) if missing else None
+        _refuse_others(path, kept, setting)
+        for task in plan if arguments.write else ():
+            fresh = setting and task in missing and Record(task, plan[task], setting, {})
+            published.require_peers(fresh or kept[task])
     except ValueError as error:
         parser.error(str(error))
-    _measure(missing, figures, arguments.jobs, arguments.timeout)
+    done = {task: kept[task] for task in plan if task not in missing}
+    if setting:
+        done |= _measure(missing, arguments.jobs or _default_jobs(), setting, arguments)
+    done = {task: done[task] for task in plan if task in done}
 
-    failed = [task for task in missing if task not in figures.results]
-    whole = {table: rows for table, rows in plan.items() if set(rows).isdisjoint(failed)}
-    _show(whole, figures, arguments.kernels, arguments.write and not failed)
-    if failed:
-        names = "".join(f"\n  {task}" for task in failed)
-        sys.exit(f"\nThese cases failed. Their tables are left out, and none is written:{names}")
+    print(tables.everything(published.with_separate_runs(done), arguments.kernels))
+    if arguments.write:
+        published.update(done)
+        report.write()
+    if failed := [task for task in plan if task not in done]:
+        sys.exit("\nThese cases failed, and are left out:" + "".join(f"\n  {t}" for t in failed))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # which ends the workers
     main()

@@ -1,169 +1,173 @@
-"""Implementations in JAX and in torch, behind one way to run, check and time them."""
+"""Implementations in JAX and in torch, behind one way to compile, check and run them.
+
+`prepare` needs only shapes, and runs beside other processes. What it returns takes the arrays, and
+is called with the GPU to itself.
+"""
 
 import dataclasses
 import functools
 import importlib.util
-import statistics
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-Arrays = Mapping[str, Array]
-# A peer is to be beaten. A limit computes something cheaper, so its result is not checked.
-Role = Literal["ours", "peer", "limit", "other"]
+from benchmarks import torch_runtime
+from benchmarks.records import Role
+from benchmarks.timing import Pass
+
+# The inputs by name. "y" is the output, or among inputs its cotangent; other results are gradients.
+Arrays = Mapping[str, Any]
+# From the arrays: what to check, and the passes to time.
+Ready = Callable[[Arrays], tuple[list[Arrays], list[Pass]]]
 
 # Threads compile side by side, but take turns in Python's part of it.
 _tracing = threading.Lock()
 
 
-def compiled(function: Callable[..., Any], *args: Any, options: Any = None) -> Any:
+def compiled(function: Callable[..., Any], *args: Any, autotune: bool = True) -> Any:
     with _tracing:
         lowered = jax.jit(function).lower(*args)
-    return lowered.compile(options)
+    # Level 3 tries the same candidates as the default, without comparing their outputs.
+    return lowered.compile({"xla_gpu_autotune_level": 3 if autotune else 0})
 
 
-@dataclasses.dataclass
-class Pass:
-    """A forward, or a forward and backward, pass that is ready to run."""
-
-    run: Callable[[], Any]  # launches the work, and waits for it
-    results: Callable[[], dict[str, Array]]  # the output "y" and each gradient, channels last
-    scratch_bytes: Callable[[], int]
-
-    def kernel_times(self, repeats: int = 9) -> list[tuple[str, float]]:
-        """Each kernel's name and microseconds, in the call whose total is the median."""
-        # The CUPTI hook behind Mosaic's profiler sees every kernel in the process, torch's too.
-        from jax._src.lib import mosaic_gpu
-
-        cupti = mosaic_gpu._mosaic_gpu_ext
-        self.run()
-        calls = []
-        for _ in range(repeats):
-            cupti._cupti_init()
-            self.run()
-            calls.append([(name, 1000 * ms) for name, ms in cupti._cupti_get_timings(False)])
-        totals = [sum(time for _, time in call) for call in calls]
-        return calls[totals.index(statistics.median_low(totals))]
+def forward(function: Callable[..., Array], arrays: Arrays) -> Arrays:
+    return {"y": function(**_inputs(arrays))}
 
 
-@dataclasses.dataclass
-class Jax:
-    role: Role
-    function: Callable[..., Array]
-    compiler_options: dict[str, Any] | None = None
-    tolerance: float | None = None  # in place of the dtype's
-
-    def prepare(self, arrays: Arrays, cotangent: Array | None) -> Pass:
-        def passes(arrays: Arrays, cotangent: Array | None) -> dict[str, Array]:
-            if cotangent is None:
-                return {"y": self.function(**arrays)}
-            y, pullback = jax.vjp(lambda arrays: self.function(**arrays), arrays)
-            return {"y": y, **pullback(cotangent)[0]}
-
-        program = compiled(passes, arrays, cotangent, options=self.compiler_options)
-
-        def run() -> dict[str, Array]:
-            return jax.block_until_ready(program(arrays, cotangent))
-
-        return Pass(run, run, lambda: program.memory_analysis().temp_size_in_bytes)
+def with_backward(function: Callable[..., Array], arrays: Arrays) -> Arrays:
+    y, pullback = jax.vjp(lambda inputs: function(**inputs), _inputs(arrays))
+    return {"y": y, **pullback(arrays["y"])[0]}
 
 
-@dataclasses.dataclass
-class Torch:
-    """`function` takes and returns tensors whose axes are permuted as `layouts` says, by name."""
-
-    role: Role
-    function: Callable[..., Any]
-    layouts: Mapping[str, tuple[int, ...]]
-    contiguous: bool = True  # False keeps the memory channels last
-    dtype: str | None = None  # for all tensors, in place of the arrays' own
-    tolerance: float | None = None
-
-    def prepare(self, arrays: Arrays, cotangent: Array | None) -> Pass:
-        import torch
-
-        # JAX's default precision for float32 products is TF32.
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-        torch.backends.cudnn.benchmark = True
-
-        def to_torch(name: str, array: Array) -> Any:
-            tensor = torch.from_dlpack(array).permute(self._layout(name, array.ndim))
-            if self.dtype:
-                tensor = tensor.to(getattr(torch, self.dtype))
-            return tensor.contiguous() if self.contiguous else tensor
-
-        def to_jax(name: str, tensor: Any) -> Array:
-            back = np.argsort(self._layout(name, tensor.ndim)).tolist()
-            tensor = tensor.detach().permute(back).contiguous()
-            torch.cuda.synchronize()
-            return jnp.from_dlpack(tensor)
-
-        inputs = {
-            n: to_torch(n, a).requires_grad_(cotangent is not None) for n, a in arrays.items()
-        }
-        incoming = None if cotangent is None else to_torch("y", cotangent)
-
-        def run() -> dict[str, Any]:
-            results = {"y": self.function(**inputs)}
-            if incoming is not None:
-                gradients = torch.autograd.grad(results["y"], list(inputs.values()), incoming)
-                results.update(zip(inputs, gradients, strict=True))
-            torch.cuda.synchronize()
-            return results
-
-        def scratch_bytes() -> int:
-            torch.cuda.reset_peak_memory_stats()
-            _held = run()
-            return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-
-        return Pass(run, lambda: {n: to_jax(n, t) for n, t in run().items()}, scratch_bytes)
-
-    def _layout(self, name: str, ndim: int) -> tuple[int, ...]:
-        return self.layouts.get(name, tuple(range(ndim)))
-
-
-@dataclasses.dataclass
-class Problem:
-    """A case's inputs, and all who take it on. `op` takes them by name, and `implementation`."""
-
-    arrays: Arrays
-    op: Callable[..., Array]
-    others: dict[str, Jax | Torch]
-    # For an op that is bound by memory: how many times the backward pass needs each input moved.
-    # It writes a gradient for it, and may have to read it too.
-    backward_moves: int | None = None
-    # Peers' times from a separate run on an H100. They count on no other card.
-    quoted: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
-
-
-def with_atomics(op: Callable[..., Array], depth: int) -> dict[str, Jax | Torch]:
-    """`reproducible=False`, if that changes the route for groups of `depth` channels."""
-    atomics = Jax("other", functools.partial(op, reproducible=False))
-    return {"with atomics": atomics} if depth <= 8 else {}
-
-
-def with_torch_positions(
-    function: Callable[..., Any], layouts: Any, dtype: str, **more: Any
-) -> Torch:
-    """A peer that keeps positions in its input's dtype.
-
-    In bfloat16 such a peer cannot train, so it gets float16. Even then many samples land in the
-    wrong cell, and the check can only catch a mix-up of axes, which is off by more than one.
-    """
-    if dtype == "float32":
-        return Torch("peer", function, layouts, tolerance=0.05, **more)
-    return Torch("peer", function, layouts, dtype="float16", tolerance=0.75, **more)
+def _inputs(arrays: Arrays) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if name != "y"}
 
 
 def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> Array:
-    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+@dataclasses.dataclass
+class Jax:
+    role: Role
+    function: Callable[..., Array]
+    # "alone" is for a choice with one good candidate, where one disturbed reading would ruin it.
+    autotune: Literal["beside others", "alone", "never"] = "beside others"
+
+    def prepare(self, shapes: Arrays, pool: Executor) -> Ready:
+        def compile_pass(which: Any) -> Any:
+            function = functools.partial(which, self.function)
+            return compiled(function, shapes, autotune=self.autotune != "never")
+
+        # In this order, the forward pass finds the autotuner's choices made.
+        def compile_both() -> list[Any]:
+            return [compile_pass(with_backward), compile_pass(forward)][::-1]
+
+        programs = compile_both if self.autotune == "alone" else pool.submit(compile_both).result
+
+        def ready(arrays: Arrays) -> tuple[list[Arrays], list[Pass]]:
+            passes = [self._pass(program, arrays) for program in programs()]
+            return [p.launch() for p in passes], passes
+
+        return ready
+
+    @staticmethod
+    def _pass(program: Any, arrays: Arrays) -> Pass:
+        scratch = program.memory_analysis().temp_size_in_bytes
+        return Pass(functools.partial(program, arrays), jax.block_until_ready, lambda: scratch)
+
+
+@dataclasses.dataclass
+class Torch:
+    """A peer that is timed on its own layouts. Getting there and back is checked, and not timed."""
+
+    function: Callable[..., Any]
+    arrange: Callable[..., Sequence[Any]]  # from our inputs by name, to the function's arguments
+    channels_first: bool = True  # the order of its output's axes
+    dtype: str | None = None  # to time it in, in place of the case's
+    # For one that rounds positions or sums to 16 bits, and so cannot be right in them.
+    check_in_float32: bool = False
+    role: Role = "peer"
+
+    def prepare(self, shapes: Arrays, pool: Executor) -> Ready:
+        def warm_up() -> None:
+            tensors = {name: torch_runtime.random(array.shape) for name, array in shapes.items()}
+            for work in self._passes(tensors, shapes):
+                work.seconds()
+            if self.check_in_float32:
+                self._results(tensors, shapes)
+
+        warmed = pool.submit(torch_runtime.warm_up, warm_up)
+
+        def ready(arrays: Arrays) -> tuple[list[Arrays], list[Pass]]:
+            warmed.result()
+            torch_runtime.best_settings()
+            tensors = {name: torch_runtime.from_jax(array) for name, array in arrays.items()}
+            results = self._results(tensors, shapes).items()
+            checked = {name: torch_runtime.to_jax(t, shapes[name].dtype) for name, t in results}
+            return [checked], self._passes(tensors, shapes)
+
+        return ready
+
+    def _cast(self, tensors: Arrays, shapes: Arrays, dtype: str | None = None) -> dict[str, Any]:
+        dtype = dtype or self.dtype or jnp.dtype(shapes["y"].dtype).name
+        return {name: torch_runtime.cast(t, dtype).detach() for name, t in tensors.items()}
+
+    def _cotangent(self, y: Any, ours: Any) -> Any:
+        """Laid out in memory as the output is."""
+        return y.detach().clone().copy_(ours.movedim(-1, 1) if self.channels_first else ours)
+
+    def _results(self, tensors: Arrays, shapes: Arrays) -> Arrays:
+        import torch
+
+        tensors = self._cast(tensors, shapes, "float32" if self.check_in_float32 else None)
+        inputs = {name: t.requires_grad_() for name, t in _inputs(tensors).items()}
+        y = self.function(*self.arrange(**inputs))
+        gradients = torch.autograd.grad(y, [*inputs.values()], self._cotangent(y, tensors["y"]))
+        y = y.movedim(1, -1) if self.channels_first else y
+        return {"y": y, **dict(zip(inputs, gradients, strict=True))}
+
+    def _passes(self, tensors: Arrays, shapes: Arrays) -> list[Pass]:
+        import torch
+
+        tensors = self._cast(tensors, shapes)
+        constants = self.arrange(**_inputs(tensors))
+        leaves = [tensor.detach().requires_grad_() for tensor in constants]
+        cotangent = self._cotangent(self.function(*constants), tensors["y"])
+
+        def both() -> Any:
+            y = self.function(*leaves)
+            return y, torch.autograd.grad(y, leaves, cotangent)
+
+        launches = functools.partial(self.function, *constants), both
+        return [torch_runtime.as_pass(launch) for launch in launches]
+
+
+Contender = Jax | Torch
+
+
+def with_torch_positions(function: Any, arrange: Any, dtype: str) -> Torch:
+    """A peer that keeps positions in its input's dtype. It gets float16 in place of bfloat16."""
+    if dtype == "float32":
+        return Torch(function, arrange)
+    return Torch(function, arrange, dtype="float16", check_in_float32=True)
+
+
+@dataclasses.dataclass
+class Problem:
+    """A case's inputs, and all who take it on. `op` takes them by name, and `implementation`."""
+
+    inputs: Callable[[], Arrays]
+    op: Callable[..., Array]
+    others: dict[str, Contender]  # "our XLA" joins them, if they do not have it
+    # The channels that share a position. On narrow groups `reproducible=False` changes the route.
+    group_depth: int | None = None
+    # For an op that is bound by memory: how many times the backward pass needs each input moved.
+    # It writes a gradient for it, and may have to read it too.
+    backward_moves: int | None = None

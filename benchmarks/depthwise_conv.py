@@ -5,88 +5,118 @@ import functools
 import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxdeform as jd
-from benchmarks.contenders import Jax, Problem, Torch, installed, normal
+from benchmarks.contenders import Arrays, Contender, Jax, Problem, Torch, installed
+from benchmarks.inputs import along_last, normal
+from benchmarks.measure import OpCase
+from benchmarks.torch_runtime import channels_first, channels_last
+
+# XLA's autotuner runs every cuDNN engine to its end, which takes minutes on larger windows, and on
+# dilated and 1-D ones. torch's tries the likeliest few, so it stands in for it there.
+_LARGEST_AUTOTUNED = 13
 
 
 @dataclasses.dataclass
-class Case:
+class Case(OpCase):
     x: tuple[int, ...]
     size: int
     stride: int = 1
     dilation: int = 1
+    causal_silu: bool = False  # Mamba's
 
     @property
     def rank(self) -> int:
         return len(self.x) - 2
 
     @property
-    def pad(self) -> int:
-        return self.size // 2 * self.dilation
+    def padding(self) -> tuple[int, int]:
+        reach = (self.size - 1) * self.dilation
+        return (reach, 0) if self.causal_silu else (reach // 2, reach // 2)
 
     def problem(self, dtype: str) -> Problem:
+        # Our definition is XLA's convolution in exact float32, so the one below is never slower.
+        definition = functools.partial(self.op, implementation="xla")
+        others: dict[str, Contender] = {"our XLA": Jax("peer", definition, "never")}
+        if self.dilation == 1 and self.rank == 2:
+            tuned = self.size <= _LARGEST_AUTOTUNED
+            others["XLA's convolution"] = Jax("peer", self.xla, "alone" if tuned else "never")
+        else:
+            others["shifted slices"] = Jax("peer", functools.partial(self.slices, "float32"))
+        if self.causal_silu and dtype != "float32":
+            others["shifted slices, 16-bit"] = Jax("peer", functools.partial(self.slices, dtype))
+        if installed("torch"):
+            others["torch"] = Torch(self.torch, functools.partial(_for_torch, channels_first))
+            arrange = functools.partial(_for_torch, channels_last)
+            others["torch, channels last"] = Torch(self.torch, arrange)
+        return Problem(functools.partial(self.inputs, dtype), self.op, others, backward_moves=2)
+
+    def inputs(self, dtype: str) -> Arrays:
         kernel = (*[self.size] * self.rank, 1, self.x[-1])
-        arrays = {
+        return {
             "x": normal(0, self.x, dtype),
             "kernel": normal(1, kernel, dtype, self.size ** (-self.rank / 2)),
         }
-        options: Any = {
-            "strides": self.stride,
-            "padding": self.pad,
-            "kernel_dilation": self.dilation,
-        }
-        others: dict[str, Jax | Torch] = {}
-        # XLA takes minutes to autotune a dilated convolution. Slices are the usual way around it.
-        if self.dilation == 1:
-            others["XLA's convolution"] = Jax("peer", self.convolution)
-        if self.dilation > 1 or self.rank == 1:
-            others["shifted slices"] = Jax("peer", self.slices)
-        if installed("torch"):
-            spatial = range(self.rank)
-            layouts = dict.fromkeys(["x", "y"], (0, self.rank + 1, *(a + 1 for a in spatial)))
-            layouts["kernel"] = (self.rank + 1, self.rank, *spatial)
-            others["torch"] = Torch("peer", self.torch, layouts, contiguous=False)
-        return Problem(arrays, functools.partial(jd.depthwise_conv, **options), others, 2)
 
-    def convolution(self, x: Array, kernel: Array) -> Array:
-        axes = "HW"[-self.rank :]
+    def op(self, x: Array, kernel: Array, implementation: Any) -> Array:
+        y = jd.depthwise_conv(
+            x,
+            kernel,
+            strides=self.stride,
+            padding=[self.padding] * self.rank,
+            kernel_dilation=self.dilation,
+            implementation=implementation,
+        )
+        return jax.nn.silu(y) if self.causal_silu else y
+
+    def xla(self, x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated(
             x,
             kernel,
-            [self.stride] * self.rank,
-            [(self.pad, self.pad)] * self.rank,
-            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            [self.stride] * 2,
+            [self.padding] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
             feature_group_count=x.shape[-1],
         )
 
-    def slices(self, x: Array, kernel: Array) -> Array:
-        padded = jnp.pad(x.astype(jnp.float32), [(0, 0), *[(self.pad,) * 2] * self.rank, (0, 0)])
+    def slices(self, sums: str, x: Array, kernel: Array) -> Array:
+        padded = jnp.pad(x.astype(sums), [(0, 0), *[self.padding] * self.rank, (0, 0)])
         terms = []
         for tap in itertools.product(range(self.size), repeat=self.rank):
             starts = [t * self.dilation for t in tap]
             window = [
                 slice(s, s + n, self.stride) for s, n in zip(starts, self.x[1:], strict=False)
             ]
-            terms.append(padded[:, *window] * kernel[tap].astype(jnp.float32))
-        return sum(terms[1:], terms[0]).astype(x.dtype)
+            terms.append(padded[:, *window] * along_last(kernel[tap], x).astype(sums))
+        y = sum(terms[1:], terms[0])
+        return (jax.nn.silu(y) if self.causal_silu else y).astype(x.dtype)
 
     def torch(self, x: Any, kernel: Any) -> Any:
         from torch.nn import functional
 
         convolve = functional.conv1d if self.rank == 1 else functional.conv2d
-        return convolve(x, kernel, None, self.stride, self.pad, self.dilation, self.x[-1])
+        y = convolve(x, kernel, None, self.stride, self.padding[0], self.dilation, self.x[-1])
+        return functional.silu(y[..., : self.x[1]]) if self.causal_silu else y
 
 
-CASES = {
+def _for_torch(layout: Any, x: Any, kernel: Any) -> list[Any]:
+    return [layout(x), layout(kernel.movedim(-1, 0).contiguous())]
+
+
+WINDOWS_TO_7 = {
     "mobilenet-3": Case((128, 56, 56, 144), 3),
     "mobilenet-3-down": Case((128, 112, 112, 96), 3, stride=2),
     "efficientnet-5": Case((128, 28, 28, 240), 5),
     "convnext-s1": Case((128, 56, 56, 96), 7),
     "convnext-s3": Case((128, 14, 14, 384), 7),
     "deeplab-dilated": Case((16, 65, 65, 2048), 3, dilation=12),
+}
+LARGE_WINDOWS = {
     "speech-1d": Case((128, 1024, 512), 31),
     "replknet-31": Case((32, 56, 56, 128), 31),
+    "unireplknet-13": Case((128, 28, 28, 192), 13),
 }
+CAUSAL = {"causal-4-silu": Case((8, 4096, 4096), 4, causal_silu=True)}

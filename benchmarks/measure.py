@@ -1,105 +1,168 @@
 """Compiles a problem's contenders, checks their results, and then times them."""
 
+import abc
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from benchmarks.contenders import Jax, Pass, Problem, Role, Torch, normal
+from benchmarks import timing
+from benchmarks.contenders import Arrays, Contender, Jax, Problem, compiled, with_backward
+from benchmarks.inputs import normal
+from benchmarks.records import OURS, Result
+from benchmarks.workers import Alone
 
 # Against the XLA definition in exact float32. float32 contenders multiply in TF32.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3}
-BYTES_A_MICROSECOND = 3.0e6  # what a large copy reads and writes on an H100
+BYTES_A_MICROSECOND = 3.0e6  # the copy floor's rate, which is an H100's for a large copy
+_NARROW = 8  # the most channels in a group for which `reproducible=False` takes atomics
 
 
 @dataclasses.dataclass
-class Result:
-    """Lists hold the forward pass, then forward + backward."""
+class Run:
+    """How a case is to be measured."""
 
-    role: Role
-    microseconds: list[float]
-    scratch_bytes: list[int]
-    error: float | None
-    kernels: list[tuple[str, float]]  # of forward + backward
+    dtype: str
+    kernels: Any  # our contenders' `implementation`
+    peers: bool
+    alone: Alone
 
 
-def prepare(
-    problem: Problem, dtype: str, roles: Collection[Role], kernels: Any = "pallas"
-) -> Callable[[], dict[str, Result]]:
-    """Compiles and checks ours, and the others in these `roles`. Call the result to time them."""
-    contenders: dict[str, Jax | Torch] = {
-        "jaxdeform": Jax("ours", functools.partial(problem.op, implementation=kernels)),
-        **{name: other for name, other in problem.others.items() if other.role in roles},
-    }
-    y = jax.eval_shape(problem.op, **problem.arrays)
-    cotangent = normal(99, y.shape, y.dtype)
+class OpCase(abc.ABC):
+    """A case that is one problem."""
 
-    def exact(**arrays: Array) -> Array:
-        with jax.default_matmul_precision("highest"):
-            wide = {name: array.astype(jnp.float32) for name, array in arrays.items()}
-            return problem.op(**wide, implementation="xla").astype(y.dtype)
+    @abc.abstractmethod
+    def problem(self, dtype: str) -> Problem: ...
 
-    oracle = Jax("other", exact, {"xla_gpu_autotune_level": 0})
-
-    with ThreadPoolExecutor() as pool:
-        expected = pool.submit(oracle.prepare, problem.arrays, cotangent)
-        compiling = {
-            name: [pool.submit(contender.prepare, problem.arrays, c) for c in (None, cotangent)]
-            for name, contender in contenders.items()
-        }
-    passes = {name: [p.result() for p in both] for name, both in compiling.items()}
-    want = expected.result().results()
-    errors = {
-        name: _check(name, passes[name], want, contender.tolerance or TOLERANCES[dtype])
-        for name, contender in contenders.items()
-        if contender.role != "limit"
-    }
-
-    def measure() -> dict[str, Result]:
-        results = {
-            name: _time(contender.role, passes[name], errors.get(name))
-            for name, contender in contenders.items()
-        }
-        if "peer" in roles and "H100" in jax.devices()[0].device_kind:
-            for name, quoted in problem.quoted.items():
-                results[name] = Result("peer", list(quoted), [], None, [])
+    def measure(self, run: Run) -> dict[str, Result]:
+        problem = self.problem(run.dtype)
+        with ThreadPoolExecutor() as pool:
+            contest, draw = Contest(problem, run, pool), drawing(problem, pool)
+        with run.alone():
+            results, passes = contest.check(draw())
+            timing.fill_in(results, passes)
         if problem.backward_moves:
-            inputs = sum(array.nbytes for array in problem.arrays.values())
-            forward = inputs + cotangent.nbytes
-            both = forward + cotangent.nbytes + problem.backward_moves * inputs
-            times = [size / BYTES_A_MICROSECOND for size in (forward, both)]
-            results["copy floor"] = Result("limit", times, [0, 0], None, [])
+            results["copy floor"] = _copy_floor(contest.shapes, problem.backward_moves)
         return results
 
-    return measure
+
+class Contest:
+    """A problem's programs, which compile in `pool`. They take any arrays of its shapes."""
+
+    def __init__(self, problem: Problem, run: Run, pool: Executor) -> None:
+        self.shapes = shapes_of(problem)
+        self._tolerance = TOLERANCES[run.dtype]
+        self._contenders = _contenders(problem, run)
+        self._ready = {name: c.prepare(self.shapes, pool) for name, c in self._contenders.items()}
+        exact = functools.partial(_exact, problem.op, self.shapes["y"].dtype)
+        self._oracle = pool.submit(_untuned, functools.partial(with_backward, exact), self.shapes)
+        self._distances = {
+            frozenset(results): pool.submit(_untuned, _distances, results, results)
+            for results in ({"y": self.shapes["y"]}, self.shapes)
+        }
+
+    def check(self, arrays: Arrays) -> tuple[dict[str, Result], dict[str, list[timing.Pass]]]:
+        """Every contender's result so far, and the passes of those that run."""
+        want = self._oracle.result()(arrays)
+        results = {name: Result(contender.role) for name, contender in self._contenders.items()}
+        passes = {}
+        for name, result in results.items():
+            with noting_failure(result):
+                outputs, passes[name] = self._ready[name](arrays)
+                if result.role != "limit":
+                    judge(name, result, self._errors(outputs, want), self._tolerance)
+        return results, passes
+
+    def _errors(self, outputs: list[Arrays], want: Arrays) -> list[tuple[str, float]]:
+        errors = []
+        for got in outputs:
+            distances = self._distances[frozenset(got)].result()(got, {n: want[n] for n in got})
+            errors += [(name, float(size)) for name, size in jax.device_get(distances).items()]
+        return errors
 
 
-def _check(name: str, passes: list[Pass], want: dict[str, Array], tolerance: float) -> float:
-    """The largest error."""
-    errors = [(error(got, want[key]), key) for p in passes for key, got in p.results().items()]
-    for size, key in errors:
+def shapes_of(problem: Problem) -> Arrays:
+    """Of the inputs, and of "y"."""
+    inputs = jax.eval_shape(problem.inputs)
+    y = jax.eval_shape(functools.partial(problem.op, implementation="xla"), **inputs)
+    return {**inputs, "y": y}
+
+
+def drawing(problem: Problem, pool: Executor) -> Callable[[], Arrays]:
+    """Compiles the making of the inputs and the cotangent, which wait until they are needed."""
+    y = shapes_of(problem)["y"]
+
+    def draw() -> Arrays:
+        return {**problem.inputs(), "y": normal(99, y.shape, y.dtype)}
+
+    program = pool.submit(_untuned, draw)
+    return lambda: program.result()()
+
+
+def judge(name: str, result: Result, errors: list[tuple[str, float]], tolerance: float) -> None:
+    """Notes the largest error, and raises if any is beyond the tolerance."""
+    for part, size in errors:
         if not size <= tolerance:
-            raise ArithmeticError(f"{name} is wrong: its error in {key} is {size:.1e}.")
-    return max(errors)[0]
+            raise ArithmeticError(f"{name} is wrong: its error in {part} is {size:.1e}.")
+    result.error = float(f"{max(size for _, size in errors):.2e}")
 
 
-def _time(role: Role, passes: list[Pass], worst: float | None) -> Result:
-    kernels = [p.kernel_times() for p in passes]
-    times = [sum(us for _, us in call) for call in kernels]
-    return Result(role, times, [p.scratch_bytes() for p in passes], worst, kernels[-1])
+@contextlib.contextmanager
+def noting_failure(result: Result) -> Iterator[None]:
+    """Another's failure goes into its result. Ours, and a full GPU, end the case."""
+    try:
+        yield
+    except Exception as error:
+        if result.role == "ours" or is_out_of_memory(str(error)):
+            raise
+        traceback.print_exc(limit=-4)
+        result.failure = " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
-def error(got: ArrayLike, want: ArrayLike) -> float:
-    return float(_relative_distance(got, want))
+def is_out_of_memory(message: str) -> bool:
+    return "out of memory" in message.lower().replace("_", " ")
 
 
-@jax.jit
-def _relative_distance(got: Array, want: Array) -> Any:
-    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
-    return jnp.sqrt(jnp.sum((got - want) ** 2) / jnp.sum(want**2))
+def _contenders(problem: Problem, run: Run) -> dict[str, Contender]:
+    ours = functools.partial(problem.op, implementation=run.kernels)
+    contenders: dict[str, Contender] = {OURS: Jax("ours", ours)}
+    if run.peers:
+        if problem.group_depth and problem.group_depth <= _NARROW:
+            contenders["with atomics"] = Jax("ours", functools.partial(ours, reproducible=False))
+        contenders["our XLA"] = Jax("peer", functools.partial(problem.op, implementation="xla"))
+        contenders |= problem.others
+    return contenders
+
+
+def _untuned(function: Callable[..., Any], *args: Any) -> Any:
+    """For a program that is not timed."""
+    return compiled(function, *args, autotune=False)
+
+
+def _exact(op: Callable[..., Array], dtype: Any, **arrays: Array) -> Array:
+    with jax.default_matmul_precision("highest"):
+        wide = {name: array.astype(jnp.float32) for name, array in arrays.items()}
+        return op(**wide, implementation="xla").astype(dtype)
+
+
+def _distances(got: Arrays, want: Arrays) -> Mapping[str, Array]:
+    def distance(got: Array, want: Array) -> Array:
+        got, want = got.astype(jnp.float32), want.astype(jnp.float32)
+        return jnp.sqrt(jnp.sum((got - want) ** 2) / jnp.sum(want**2))
+
+    return jax.tree.map(distance, got, want)
+
+
+def _copy_floor(shapes: Arrays, backward_moves: int) -> Result:
+    sizes = {name: math.prod(a.shape) * a.dtype.itemsize for name, a in shapes.items()}
+    output, inputs = sizes.pop("y"), sum(sizes.values())
+    moved = inputs + output, (1 + backward_moves) * inputs + 2 * output
+    return Result("limit", [size / BYTES_A_MICROSECOND for size in moved])

@@ -11,35 +11,33 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxdeform as jd
-from benchmarks.contenders import Jax, Problem, normal
+from benchmarks.contenders import Contender, Jax, Problem
+from benchmarks.inputs import normal
+from benchmarks.measure import OpCase
 
 
 @dataclasses.dataclass
-class Case:
+class Case(OpCase):
     x: tuple[int, ...]
     op: Callable[..., Array]
-    jax_numpy: Callable[[Array], Array]
+    ways: list[Callable[[Array], Array]]  # to write it in `jax.numpy`
     backward_moves: int = 1
-    # An H100's bfloat16 times from a separate run, where a way of writing it beat `jax_numpy`.
-    best_known: tuple[float, float] | None = None
 
     def problem(self, dtype: str) -> Problem:
-        problem = Problem(
-            {"x": normal(0, self.x, dtype)},
+        peers: dict[str, Contender] = {
+            f"jax.numpy, {getattr(way, 'func', way).__name__.replace('_', ' ')}": Jax("peer", way)
+            for way in self.ways
+        }
+        return Problem(
+            lambda: {"x": normal(0, self.x, dtype)},
             self.op,
-            {
-                "jax.numpy": Jax("peer", self.jax_numpy),
-                "our XLA": Jax("peer", functools.partial(self.op, implementation="xla")),
-            },
-            self.backward_moves,
+            peers,
+            backward_moves=self.backward_moves,
         )
-        if self.best_known and dtype == "bfloat16":
-            problem.quoted["jax.numpy, separate run"] = self.best_known
-        return problem
 
 
 @dataclasses.dataclass
-class Between:
+class Between(OpCase):
     """A case between two elementwise ops, which XLA can fuse with it and a kernel cannot."""
 
     case: Case
@@ -48,22 +46,21 @@ class Between:
         def op(x: Array, **options: Any) -> Array:
             return jnp.square(self.case.op(jax.nn.relu(x), **options))
 
-        xla = Jax("peer", functools.partial(op, implementation="xla"))
-        return Problem({"x": normal(0, self.case.x, dtype)}, op, {"our XLA": xla})
+        return Problem(self.case.problem(dtype).inputs, op, {})
 
 
-def unit_length(x: Array) -> Array:
+def rsqrt(x: Array) -> Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.sum(wide * wide, -1, keepdims=True) + 1e-12)).astype(x.dtype)
 
 
-def doubled(x: Array) -> Array:
+def broadcast(x: Array) -> Array:
     n, h, w, c = x.shape
     return jnp.broadcast_to(x[:, :, None, :, None], (n, h, 2, w, 2, c)).reshape(n, 2 * h, 2 * w, c)
 
 
-def windows(x: Array, block: tuple[int, int], padding: int) -> Array:
-    """Windows at stride one, as a stack of slices."""
+def stacked_slices(x: Array, block: tuple[int, int], padding: int) -> Array:
+    """Windows at stride one."""
     x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
     height, width = x.shape[1] - block[0] + 1, x.shape[2] - block[1] + 1
     taps = [x[:, i : i + height, j : j + width] for i, j in itertools.product(*map(range, block))]
@@ -77,30 +74,40 @@ def patches(x: Array, size: tuple[int, int]) -> Array:
     return x.transpose(0, 1, 3, 5, 2, 4).reshape(n, h // size[0], w // size[1], -1)
 
 
+def transpose(x: Array) -> Array:
+    """Windows that are whole columns."""
+    n, h, w, _ = x.shape
+    return x.reshape(n, h, -1).swapaxes(1, 2).reshape(n, 1, w, -1)
+
+
+def stacked_rows(x: Array) -> Array:
+    """The same transposition, as a concatenation in both passes."""
+    return jnp.stack(jnp.unstack(x, axis=1), -1).reshape(len(x), 1, x.shape[2], -1)
+
+
 NORMALIZE = {
-    "ssd-conv4": Case((128, 38, 38, 512), jd.normalize, unit_length, backward_moves=2),
-    "descriptors": Case((16, 240, 320, 128), jd.normalize, unit_length, backward_moves=2),
+    "ssd-conv4": Case((128, 38, 38, 512), jd.normalize, [rsqrt], backward_moves=2),
+    "descriptors": Case((16, 240, 320, 128), jd.normalize, [rsqrt], backward_moves=2),
 }
 UPSAMPLE = {
-    "fpn": Case((16, 100, 168, 256), functools.partial(jd.upsample_nearest, factor=2), doubled),
-    "yolo": Case((64, 40, 40, 256), functools.partial(jd.upsample_nearest, factor=2), doubled),
+    "fpn": Case((16, 100, 168, 256), functools.partial(jd.upsample_nearest, factor=2), [broadcast]),
+    "yolo": Case((64, 40, 40, 256), functools.partial(jd.upsample_nearest, factor=2), [broadcast]),
 }
 BLOCKS = {
     "unfold-3": Case(
         (32, 56, 56, 64),
         functools.partial(jd.block_expand, block=(3, 3), padding=1),
-        functools.partial(windows, block=(3, 3), padding=1),
+        [functools.partial(stacked_slices, block=(3, 3), padding=1)],
     ),
     "vit-16": Case(
         (256, 224, 224, 3),
         functools.partial(jd.block_expand, block=(16, 16), strides=16),
-        functools.partial(patches, size=(16, 16)),
+        [functools.partial(patches, size=(16, 16))],
     ),
     "ocr": Case(
         (256, 8, 128, 256),
         functools.partial(jd.block_expand, block=(8, 1)),
-        functools.partial(patches, size=(8, 1)),
-        best_known=(98, 304),
+        [transpose, stacked_rows, functools.partial(stacked_slices, block=(8, 1), padding=0)],
     ),
 }
 BETWEEN = {name: Between(case) for name, case in (NORMALIZE | UPSAMPLE | BLOCKS).items()}

@@ -1,31 +1,36 @@
-"""Bilinear sampling as a careful user would write it in `jax.numpy`, for the peers."""
+"""The ops that sample, as a careful user would write them in `jax.numpy`, for the peers."""
 
+import functools
 import itertools
+import operator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 
-def bilinear(x: Array, base: tuple[Any, Any], shift: Array, factor: Any) -> Array:
-    """Samples `(N, H, W, G, D)` at whole `base` plus `shift`, which is `(N, ..., G, K, 2)`.
+def interpolate(x: Array, base: tuple[Any, ...], shift: Array, factor: Any) -> Array:
+    """Samples `(N, *image, G, D)` at whole `base` plus `shift`, which is `(N, ..., G, K, rank)`.
 
     It gathers from float32: the gradient of a 16-bit gather is a scatter several times slower.
     """
-    images, height, width, groups, _ = x.shape
+    images, *size, groups, _ = x.shape
     x, shift = x.astype(jnp.float32), shift.astype(jnp.float32)
     image = jnp.arange(images).reshape(-1, *[1] * (shift.ndim - 2))
-    group = jnp.arange(groups)[:, None]
+    group = jnp.arange(groups).reshape(*[1] * (shift.ndim - 3), -1, 1)
     floor = jnp.floor(shift)
-    down, right = jnp.unstack(shift - floor, axis=-1)
-    top, left = (b + f for b, f in zip(base, jnp.unstack(floor.astype(int), axis=-1), strict=True))
+    wholes, fractions = jnp.unstack(floor.astype(int), axis=-1), jnp.unstack(shift - floor, axis=-1)
+    sides = [
+        [(start + whole, 1 - fraction), (start + whole + 1, fraction)]
+        for start, whole, fraction in zip(base, wholes, fractions, strict=True)
+    ]
     terms = []
-    for (row, row_share), (column, column_share) in itertools.product(
-        [(top, 1 - down), (top + 1, down)], [(left, 1 - right), (left + 1, right)]
-    ):
-        near_row, near_column = row.clip(0, height - 1), column.clip(0, width - 1)
-        share = row_share * column_share * factor * ((row == near_row) & (column == near_column))
-        values = x.at[image, near_row, near_column, group].get(mode="promise_in_bounds")
+    for corner in itertools.product(*sides):
+        indices, shares = zip(*corner, strict=True)
+        near = [index.clip(0, length - 1) for index, length in zip(indices, size, strict=True)]
+        inside = functools.reduce(operator.and_, map(operator.eq, indices, near))
+        share = functools.reduce(operator.mul, shares) * factor * inside
+        values = x.at[image, *near, group].get(mode="promise_in_bounds")
         terms.append(values * share[..., None])
     return sum(terms[1:], terms[0])
 
@@ -34,7 +39,33 @@ def window_samples(x: Array, offset: Array, mask: Array, size: int, stride: int)
     """`(N, H, W, G, K, D)` in float32, for a square window that is padded by half its size."""
     places, taps = offset.shape[:3], size * size
     mask = mask.reshape(*places, -1, taps)
-    row, column, _, tap = jnp.ogrid[: places[1], : places[2], :1, :taps]
+    _, row, column, _, tap = jnp.ogrid[:1, : places[1], : places[2], :1, :taps]
     base = row * stride + tap // size - size // 2, column * stride + tap % size - size // 2
     x = x.reshape(*x.shape[:3], mask.shape[3], -1)
-    return bilinear(x, base, offset.reshape(*mask.shape, 2), mask)
+    return interpolate(x, base, offset.reshape(*mask.shape, 2), mask)
+
+
+def deform_conv(x: Array, offset: Array, kernel: Array, mask: Array, stride: int) -> Array:
+    size, _, inputs, features = kernel.shape
+    samples = window_samples(x, offset, mask, size, stride).astype(x.dtype)
+    *places, offset_groups, taps, _ = samples.shape
+    if (groups := x.shape[-1] // inputs) == 1:  # reorder the kernel, not the columns
+        kernel = kernel.reshape(taps, offset_groups, -1, features).swapaxes(0, 1)
+        return samples.reshape(*places, -1) @ kernel.reshape(-1, features)
+    columns = samples.swapaxes(3, 4).reshape(*places, taps, groups, -1)
+    kernel = kernel.reshape(taps, -1, groups, features // groups)
+    return jnp.einsum("nhwkgc,kcgf->nhwgf", columns, kernel).reshape(*places, -1)
+
+
+def deform_attention(
+    value: Array, locations: Array, weights: Array, levels: tuple[tuple[int, int], ...]
+) -> Array:
+    terms, start = [], 0
+    for i, (height, width) in enumerate(levels):
+        x = value[:, start : start + height * width]
+        x = x.reshape(len(x), height, width, *x.shape[2:])
+        size = jnp.array([height, width], jnp.float32).reshape(1, 1, 1, 1, 2)
+        positions = locations[:, :, :, i, :, ::-1] * size - 0.5
+        terms.append(interpolate(x, (0, 0), positions, weights[:, :, :, i]).sum(3))
+        start += height * width
+    return sum(terms[1:], terms[0]).astype(value.dtype).reshape(*weights.shape[:2], -1)

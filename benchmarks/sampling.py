@@ -2,136 +2,160 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import jaxdeform as jd
-from benchmarks import offsets, plain
+from benchmarks import plain, torch_runtime
 from benchmarks.contenders import (
+    Arrays,
+    Contender,
     Jax,
     Problem,
     Torch,
     installed,
-    normal,
-    with_atomics,
     with_torch_positions,
 )
+from benchmarks.inputs import (
+    Spread,
+    along_last,
+    moved,
+    normal,
+    pixel_centres,
+    pixels,
+    uniform,
+    window_offsets,
+)
+from benchmarks.measure import OpCase
+
+Levels = tuple[tuple[int, int], ...]
+
+
+def _deformops(function: Any, arrange: Any, dtype: str) -> dict[str, Contender]:
+    """It sums the image's gradient in the image's dtype."""
+    peer = Torch(function, arrange, channels_first=False, check_in_float32=dtype != "float32")
+    return {"deformops": peer} if installed("deformops") else {}
 
 
 @dataclasses.dataclass
-class Aggregate:
+class Aggregate(OpCase):
     x: tuple[int, int, int, int]
     groups: int
-    # DCNv4's CUDA kernels, which take minutes to build: their float16 times from a separate run.
-    dcnv4: tuple[float, float] | None = None
-    spread: offsets.Spread = "usual"
+    spread: Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
-        arrays = {
+        others = _deformops(self.deformops, self.for_deformops, dtype)
+        others["jax.numpy"] = Jax("peer", self.jax_numpy)
+        return Problem(functools.partial(self.inputs, dtype), jd.deform_aggregate, others)
+
+    def inputs(self, dtype: str) -> Arrays:
+        return {
             "x": normal(0, self.x, dtype),
-            "offset": jnp.asarray(offsets.for_window(self.spread, self.x, self.groups), dtype),
+            "offset": window_offsets(self.spread, self.x, self.groups).astype(dtype),
             "weights": normal(2, (*self.x[:3], self.groups * 9), dtype),
         }
-        others: dict[str, Jax | Torch] = {"jax.numpy": Jax("peer", self.jax_numpy)}
-        problem = Problem(arrays, jd.deform_aggregate, others)
-        if self.dcnv4 and dtype != "float32":
-            problem.quoted["DCNv4's CUDA, separate run"] = self.dcnv4
-        return problem
 
     def jax_numpy(self, x: Array, offset: Array, weights: Array) -> Array:
         samples = plain.window_samples(x, offset, weights, size=3, stride=1)
         return samples.sum(4).astype(x.dtype).reshape(x.shape)
 
+    def for_deformops(self, x: Any, offset: Any, weights: Any) -> list[Any]:
+        """It takes (dx, dy, weight) for each tap, and goes through the taps column by column."""
+        import torch
+
+        taps = *self.x[:3], self.groups, 3, 3
+        packed = torch.cat([offset.reshape(*taps, 2).flip(-1), weights.reshape(*taps, 1)], -1)
+        return [x, packed.transpose(4, 5).flatten(3)]
+
+    def deformops(self, x: Any, packed: Any) -> Any:
+        from deformops.registry import attn
+
+        return attn(x, packed, groups=self.groups, group_dims=self.x[-1] // self.groups)
+
 
 @dataclasses.dataclass
-class Attention:
+class Attention(OpCase):
     images: int
-    levels: tuple[tuple[int, int], ...]
+    levels: Levels
     queries: int | None = None  # an encoder has one on each pixel
     heads: int = 8
     depth: int = 32
     points: int = 4
-    spread: offsets.Spread = "usual"
-
-    @property
-    def starts(self) -> list[int]:
-        return np.cumsum([0, *map(math.prod, self.levels)]).tolist()
+    spread: Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
-        random = np.random.default_rng(1)
-        if self.queries:
-            centres = random.random((self.images, self.queries, 2))
-        else:
-            centres = np.concatenate([pixel_centres(s).reshape(1, -1, 2) for s in self.levels], 1)
+        others = _deformops(self.deformops, self.for_deformops, dtype)
+        jax_numpy = functools.partial(plain.deform_attention, levels=self.levels)
+        others["jax.numpy"] = Jax("peer", jax_numpy)
+        op = functools.partial(jd.deform_attention, level_shapes=self.levels)
+        return Problem(functools.partial(self.inputs, dtype), op, others)
+
+    def inputs(self, dtype: str) -> Arrays:
+        everywhere = pixel_centres(self.levels)[None]
+        centres = uniform(3, (self.images, self.queries, 2)) if self.queries else everywhere
         shape = (self.images, centres.shape[1], self.heads, len(self.levels), self.points)
-        sizes = np.array(self.levels)[:, None, ::-1]
-        start = np.broadcast_to(centres[:, :, None, None, None] * sizes - 0.5, (*shape, 2))
-        locations = (start + offsets.shifts(self.spread, start, sizes) + 0.5) / sizes
-        # deformops takes locations in the values' dtype. Rounding to it gives all the same ones.
-        locations = locations.astype(jnp.dtype(dtype))
-        arrays = {
-            "value": normal(0, (self.images, self.starts[-1], self.heads, self.depth), dtype),
-            "locations": jax.device_put(locations.astype(np.float32)),
+        centres = jnp.broadcast_to(centres[:, :, None, None, None], (*shape, 2))
+        sizes = along_last([[level[::-1]] for level in self.levels], centres)
+        locations = (moved(self.spread, centres * sizes - 0.5, sizes) + 0.5) / sizes
+        # deformops is timed on locations in the values' dtype. Rounding gives all the same ones.
+        bits = jnp.finfo(dtype)
+        return {
+            "value": normal(0, (self.images, everywhere.shape[1], self.heads, self.depth), dtype),
+            "locations": lax.reduce_precision(locations, bits.nexp, bits.nmant),
             "weights": normal(2, shape, dtype, 0.25),
         }
-        others: dict[str, Jax | Torch] = {"jax.numpy": Jax("peer", self.jax_numpy)}
-        if installed("deformops"):
-            # Its gradient to the values is summed in their dtype.
-            others["deformops"] = Torch("peer", self.deformops(), {}, dtype=dtype, tolerance=0.2)
-        op = functools.partial(jd.deform_attention, level_shapes=self.levels)
-        return Problem(arrays, op, others)
 
-    def jax_numpy(self, value: Array, locations: Array, weights: Array) -> Array:
-        terms = []
-        for i, level in enumerate(self.levels):
-            x = value[:, self.starts[i] : self.starts[i + 1]].reshape(
-                len(value), *level, self.heads, -1
-            )
-            positions = locations[:, :, :, i, :, ::-1] * jnp.array(level, jnp.float32) - 0.5
-            terms.append(plain.bilinear(x, (0, 0), positions, weights[:, :, :, i]).sum(3))
-        return sum(terms[1:], terms[0]).astype(value.dtype).reshape(*weights.shape[:2], -1)
+    def for_deformops(self, value: Any, locations: Any, weights: Any) -> list[Any]:
+        return [value, locations, weights.flatten(3)]
 
-    def deformops(self) -> Any:
-        import torch
+    def deformops(self, value: Any, locations: Any, weights: Any) -> Any:
         from deformops.registry import msda
 
-        shapes, starts = (torch.tensor(a, device="cuda") for a in (self.levels, self.starts[:-1]))
+        return msda(value, *level_tensors(self.levels), locations, weights)
 
-        def attend(value: Any, locations: Any, weights: Any) -> Any:
-            return msda(value, shapes, starts, locations, weights.flatten(3)).flatten(2)
 
-        return attend
+@functools.cache
+def level_tensors(levels: Levels) -> list[Any]:
+    """The levels' shapes and where each starts, as deformops takes them."""
+    import torch
+
+    starts = [0, *itertools.accumulate(map(math.prod, levels[:-1]))]
+    return [torch.tensor(values, device=torch_runtime.device()) for values in (levels, starts)]
 
 
 @dataclasses.dataclass
-class Warp:
-    x: tuple[int, int, int, int]
-    spread: offsets.Spread = "usual"
+class Warp(OpCase):
+    x: tuple[int, ...]
+    spread: Spread = "usual"
 
     def problem(self, dtype: str) -> Problem:
-        size = self.x[1:3]
-        start = np.broadcast_to(pixel_centres(size) * size[::-1] - 0.5, (*self.x[:3], 2))
-        grid = (2 * (start + offsets.shifts(self.spread, start, size[::-1])) + 1) / size[::-1] - 1
-        arrays = {"x": normal(0, self.x, dtype), "grid": jax.device_put(grid.astype(np.float32))}
-        # Positions that are rounded differently may fall on either side of a pixel.
-        others: dict[str, Jax | Torch] = {"jax.numpy": Jax("peer", self.jax_numpy, tolerance=0.02)}
+        others: dict[str, Contender] = {"jax.numpy": Jax("peer", self.jax_numpy)}
         if installed("torch"):
-            layouts = dict.fromkeys(["x", "y"], (0, 3, 1, 2))
-            peer = functools.partial(with_torch_positions, self.torch, layouts, dtype)
-            others |= {"torch": peer(), "torch, channels last": peer(contiguous=False)}
-        return Problem(arrays, jd.grid_sample, others | with_atomics(jd.grid_sample, self.x[-1]))
+            others["torch"] = self.in_layout(torch_runtime.channels_first, dtype)
+            others["torch, channels last"] = self.in_layout(torch_runtime.channels_last, dtype)
+        inputs = functools.partial(self.inputs, dtype)
+        return Problem(inputs, jd.grid_sample, others, group_depth=self.x[-1])
+
+    def inputs(self, dtype: str) -> Arrays:
+        image = self.x[1:-1]
+        start = jnp.broadcast_to(pixels(image), (*self.x[:-1], len(image)))
+        size = along_last(image[::-1], start)
+        grid = (2 * moved(self.spread, start, size) + 1) / size - 1
+        return {"x": normal(0, self.x, dtype), "grid": grid}
 
     def jax_numpy(self, x: Array, grid: Array) -> Array:
-        size = jnp.array(x.shape[1:3], jnp.float32)
-        positions = grid[..., None, None, ::-1] * (size / 2) + (size - 1) / 2
-        return (
-            plain.bilinear(x[..., None, :], (0, 0), positions, 1).astype(x.dtype).reshape(x.shape)
-        )
+        grid = grid[..., None, None, ::-1]
+        size = along_last(x.shape[1:-1], grid)
+        positions = grid * (size / 2) + (size - 1) / 2
+        samples = plain.interpolate(x[..., None, :], (0,) * grid.shape[-1], positions, 1)
+        return samples.astype(x.dtype).reshape(x.shape)
+
+    def in_layout(self, layout: Any, dtype: str) -> Torch:
+        return with_torch_positions(self.torch, lambda x, grid: [layout(x), grid], dtype)
 
     def torch(self, x: Any, grid: Any) -> Any:
         from torch.nn import functional
@@ -139,21 +163,18 @@ class Warp:
         return functional.grid_sample(x, grid, align_corners=False)
 
 
-def pixel_centres(size: tuple[int, ...]) -> np.ndarray:
-    """`(H, W, 2)`, as (x, y) from 0 to 1."""
-    return ((np.moveaxis(np.indices(size), 0, -1) + 0.5) / size)[..., ::-1]
-
-
 PYRAMID = ((100, 167), (50, 84), (25, 42), (13, 21))
 
 AGGREGATE = {
-    "dcnv4-s1": Aggregate((64, 56, 56, 128), 4, (225, 2755)),
-    "dcnv4-s3": Aggregate((64, 14, 14, 512), 16, (59, 764)),
-    "internimage-s1": Aggregate((2, 200, 320, 64), 4, (91, 925)),
+    "dcnv4-s1": Aggregate((64, 56, 56, 128), 4),
+    "dcnv4-s3": Aggregate((64, 14, 14, 512), 16),
+    "internimage-s1": Aggregate((2, 200, 320, 64), 4),
 }
 ATTENTION = {
     "detr-encoder": Attention(2, PYRAMID),
     "dino-decoder": Attention(4, PYRAMID, 900),
     "rtdetr-decoder": Attention(16, ((80, 80), (40, 40), (20, 20)), 300),
 }
-WARPS = {"flow-warp": Warp((8, 180, 320, 64)), "image-warp": Warp((32, 512, 512, 3))}
+FEATURE_WARPS = {"flow-warp": Warp((8, 180, 320, 64))}
+FEW_CHANNELS = {"rgb": Warp((16, 512, 512, 3)), "volume": Warp((1, 160, 192, 224, 1))}
+WARPS = {**FEATURE_WARPS, **FEW_CHANNELS, "image-warp": Warp((32, 512, 512, 3))}
