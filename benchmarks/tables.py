@@ -59,7 +59,7 @@ def both_clocks(records: Records, tasks: Iterable[Task]) -> str:
 
 def steps(records: Records) -> str:
     """Wall-clock milliseconds: ours, and the best of each framework."""
-    rows = [["training step", "dtype", OURS, "plain Flax", "PyTorch"]]
+    rows = [["training step", "dtype", OURS, "Flax on XLA alone", "PyTorch"]]
     for task in (task for task in catalog.STEPS if not catalog.package(task.case)):
         results = _step_results(records, task)
         times = {name: r.wall_us[0] / 1000 for name, r in results.items() if r.wall_us}

@@ -62,7 +62,7 @@ def test_a_fault_costs_one_task_and_says_why():
     faulty = {
         t: why for fault, why in reasons.items() for t in [(fault, "works"), ("works", fault)]
     }
-    outcomes = {o.task: o for o in side_by_side(faulty_task, [*faulty, ("works", "works")], 4, 2)}
+    outcomes = {o.task: o for o in side_by_side(faulty_task, [*faulty, ("works", "works")], 7, 3)}
     assert outcomes["works", "works"].value == "figures"
     for task, why in faulty.items():
         assert why in outcomes[task].failure
