@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from jaxdeform._kernels import lanes
+from jaxdeform._runtime.device import default_device
+from jaxdeform._runtime.op import Kernels
 
 
 def kernels(capability: str | None) -> Any:
     """The `implementation` for this card's kernels, or for those of a capability such as "8.0"."""
-    if capability:
-        lanes.capability = lambda: tuple(map(int, capability.split(".")))  # type: ignore[assignment, return-value]
-    return "pallas"
+    return Kernels(default_device().posing_as(capability)) if capability else "pallas"
