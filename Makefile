@@ -7,6 +7,7 @@ WITH ?=
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
 CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
+COMPILE = JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8
 
 .PHONY: test test-all test-compile test-notebooks notebooks demo benchmark lint
 
@@ -17,9 +18,13 @@ test-all: $(VENV)/installed
 	$(PYTEST)
 
 # XLA's GPU compiler and ptxas, without the rest of CUDA. They get an environment of their own,
-# since JAX would otherwise look for that rest whenever it starts.
+# since JAX would otherwise look for that rest whenever it starts. Only JAX 0.11 and later, so
+# Python 3.12 and later, compile for every card.
 test-compile: $(COMPILER)/installed
-	JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8 tests/compile
+	$(COMPILE) --card A100 tests/compile
+	$(COMPILE) --card L4 tests/compile/test_machine_code.py
+	$(COMPILE) --card H100 tests/compile/test_machine_code.py
+	$(COMPILE) --card B200 tests/compile/test_machine_code.py
 
 test-notebooks: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet nbclient ipykernel
@@ -46,7 +51,7 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 $(COMPILER)/installed: pyproject.toml
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "test-compile needs Python 3.12 or later, for a JAX that compiles for every card: set PYTHON.")'
+	$(PYTHON) -c 'import sys; assert sys.version_info >= (3, 12), "set PYTHON to 3.12 or later"'
 	$(PYTHON) -m venv $(COMPILER)
 	$(COMPILER)/bin/pip install --quiet --editable '.[test]' nvidia-cuda-nvcc
 	version=$$($(COMPILER)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \

@@ -44,6 +44,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--capability", help="take the route of another card, such as 8.0")
+    parser.addoption("--card", default="H100", help="what tests/compile compiles for")
 
 
 @pytest.fixture

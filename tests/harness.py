@@ -20,6 +20,11 @@ def cases(table):
     return pytest.mark.parametrize("case", table.values(), ids=table)
 
 
+def thorough(*values):
+    """A test's parameters, for `make test-all` alone."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def normal(seed, shape, dtype=f32, scale=1.0):
     values = scale * np.random.default_rng(seed).standard_normal(shape, np.float32)
     return values.astype(jnp.dtype(dtype))

@@ -195,6 +195,19 @@ def test_an_infinite_cotangent_reaches_only_its_own_corners(implementation):
     assert_array_equal(gradients["value"].reshape(4, 4), want)
 
 
+def test_positions_at_a_pixel_s_edge_round_step_by_step(implementation):
+    """On the row `i * i`, the slope tells which cell a sample fell into."""
+    width, one = np.float32(167), np.float32(1)
+    centres = ((np.arange(1, width - 1) + 0.5) / width).astype(f32)
+    across = np.concatenate([centres, np.nextafter(centres, one), np.nextafter(centres, -one)])
+    locations = np.stack([across, 0 * across + 0.5], -1).reshape(-1, 1, 1, 1, 2)
+    value, weights = np.arange(width, dtype=f32).reshape(-1, 1, 1) ** 2, 0 * locations[..., 0] + 1
+    options = {"weights": weights, "implementation": implementation}
+    both = with_gradients(functools.partial(jd.deform_attention, value, [(1, 167)], **options))
+    slopes = both({"locations": locations}, weights[..., 0, 0])[1]["locations"][..., 0].ravel()
+    assert_array_equal(np.round((slopes / width - 1) / 2), np.floor(across * width - one / 2))
+
+
 def test_no_queries(implementation):
     case = Attention(LEVELS, 2, queries=0)
     y, gradients = with_gradients(case.function(implementation))(case.arrays(), jnp.ones((2, 0, 8)))

@@ -37,6 +37,9 @@ def refused(function, arguments, message):
         ({"x": z(2, 8, 9, 6, dtype="uint8")}, "its dtype is uint8"),
         ({"kernel": z(3, 3, 4, 4)}, "That must divide x's 6 channels"),
         ({"kernel": z(3, 3, 2, 4)}, "must divide its 4 features"),
+        ({"kernel": z(4, 6, 5, 5)}, "Is the kernel in torch's order"),
+        ({"kernel": z(4, 6, 3, 3)}, "Pass kernel.transpose(2, 3, 1, 0)"),
+        ({"kernel": z(8, 6, 3, 2), "offset": z(2, 8, 9, 12)}, "Is the kernel in torch's order"),
         ({"kernel": z(6, 4)}, "kernel must be (*window, input channels, features)"),
         ({"mask": z(2, 8, 9, 18)}, "mask must have shape (2, 8, 9, 9)"),
         ({"bias": z(6)}, "bias must have shape (4,)"),
@@ -74,6 +77,8 @@ def test_deform_im2col(size, message):
     [
         ({"kernel": z(3, 3, 6, 6)}, "kernel must be (*window, 1, a multiple of x's 6 channels)"),
         ({"kernel": z(3, 3, 1, 8)}, "Is it channels-first?"),
+        ({"kernel": z(6, 1, 3, 3)}, "Is the kernel in torch's order"),
+        ({"padding": 2**27}, "more than 2**56 elements"),
         ({"bias": z(1)}, "bias must have shape (6,)"),
         ({"x": z(8, 9, 6, dtype=int)}, "x must be a floating-point array"),
     ],
@@ -102,6 +107,8 @@ def test_normalize(change, message):
     [
         ({}, "Give either factor or size"),
         ({"factor": 2, "size": (4, 4)}, "Give either factor or size"),
+        ({"factor": 10**10}, "axes must be shorter than 2**31"),
+        ({"factor": 2**29}, "more than 2**56 elements"),
         ({"factor": 1.5}, "factor must be a positive int"),
         ({"size": 4}, "Write (4, 4) for 2-D"),
         ({"factor": (2, 2, 2)}, "x must end in 3 spatial axes"),
@@ -117,6 +124,8 @@ def test_upsample_nearest(change, message):
         ({"block": 2}, "Write (2, 2) for 2-D"),
         ({"block": (5, 5), "ceil_mode": False}, "The window spans (5, 5) pixels"),
         ({"block": (2000, 2000)}, "A window may have 1,048,576 taps"),
+        ({"padding": "CIRCULAR"}, "is for convolutions"),
+        ({"padding": 2**27}, "more than 2**56 elements"),
         ({"order": "row"}, "order must be one of 'channel', 'tap'"),
     ],
 )
@@ -180,6 +189,7 @@ def test_deform_attention(change, message):
     ("change", "message"),
     [
         ({"grid": z(2, 2, 5, 5)}, "grid must end in an axis of 2 or 3"),
+        ({"grid": z(2, 2, 5, 6)}, "Is it channels-first?"),
         ({"grid": z(1, 5, 5, 2)}, "grid must have x's batch axes (2,)"),
         ({"mode": "bicubic"}, "mode must be one of 'bilinear', 'nearest'"),
         ({"padding_mode": "wrap"}, "padding_mode must be one of 'zeros', 'border', 'reflection'"),

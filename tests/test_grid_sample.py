@@ -163,3 +163,32 @@ def test_the_hessian(implementation):
 def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, more, kernels):
     arrays = inputs(shape, shape[1:-1], dtype, **more)
     check_large(functools.partial(jd.grid_sample, **more), arrays, kernels, COLUMNS | SORTING)
+
+
+@pytest.mark.parametrize(
+    ("width", "coordinate", "pixel"), [(100, -0.42, 29), (224, -0.43749997, 62)]
+)
+def test_near_ties_break_as_in_torch(width, coordinate, pixel, implementation):
+    x, grid = np.arange(width, dtype=f32).reshape(1, -1, 1), np.array([[[coordinate, 0]]], f32)
+    assert jd.grid_sample(x, grid, mode="nearest", implementation=implementation).item() == pixel
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflection"])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_positions_at_a_pixel_s_edge_round_step_by_step(
+    padding_mode, align_corners, implementation
+):
+    """On the row `i * i`, the slope tells which cell a sample fell into."""
+    width, one = 1920, np.float32(1)
+    scale = np.float32((width - align_corners) / 2)
+    centres = ((np.arange(1, width - 1) + 0.5 * (not align_corners)) / scale - 1).astype(f32)
+    grid = np.concatenate([centres, np.nextafter(centres, one), np.nextafter(centres, -one)])
+    cells = np.floor((grid + one) * scale - np.float32(0.5 * (not align_corners)))
+
+    more = options("bilinear", padding_mode, align_corners) | {"implementation": implementation}
+    x = np.arange(width, dtype=f32).reshape(1, -1, 1) ** 2
+    both = with_gradients(functools.partial(jd.grid_sample, x, **more))
+    _, gradients = both(
+        {"grid": np.stack([grid, 0 * grid], -1)[None]}, np.ones((1, len(grid), 1), f32)
+    )
+    assert_array_equal(np.round((gradients["grid"][0, :, 0] / scale - 1) / 2), cells)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import jaxdeform as jd
 from tests import reference
 from tests.harness import (
+    LIMITS,
+    assert_close,
     bf16,
     check,
     check_large,
@@ -16,6 +18,7 @@ from tests.harness import (
     needs_gpu,
     normal,
     torch_oracle,
+    wide,
     with_gradients,
 )
 from tests.routes import (
@@ -96,3 +99,41 @@ def test_16_bit_squares_do_not_overflow(implementation):
 def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, route, kernels):
     function = functools.partial(jd.normalize, return_norm=True)
     check_large(function, {"x": normal(0, shape, dtype)}, kernels, route)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "options"),
+    [
+        (1e19, f32, {}),
+        (1e30, bf16, {}),
+        (5e37, f32, {}),
+        (8e37, f32, {"ord": 1}),
+        (1e-25, f32, {"epsilon": 0}),
+    ],
+)
+def test_sums_that_leave_the_range_of_float32(size, dtype, options, implementation):
+    """Beside a row of ordinary size."""
+    x, cotangent = np.array([[3 * size, -4 * size], [3, -4]]), np.array([[1.0, 0], [1, 0]])
+    function = functools.partial(jd.normalize, **options, implementation=implementation)
+    y, gradients = with_gradients(function)({"x": x.astype(dtype)}, cotangent.astype(dtype))
+    l1 = options.get("ord") == 1
+    assert_close(y, np.array([[3, -4]] * 2) / (7 if l1 else 5), LIMITS[dtype])
+    if size < 1e37:  # beyond, the gradient is too small for float32
+        assert_close(
+            wide(gradients["x"]) * [[size], [1]], np.array([[0.128, 0.096]] * 2), LIMITS[dtype]
+        )
+
+
+def test_a_huge_norm_is_returned(implementation):
+    x = np.array([3e19, -4e19], f32)
+    assert jd.normalize(x, return_norm=True, implementation=implementation)[1] == pytest.approx(
+        5e19
+    )
+
+
+@pytest.mark.parametrize(("ord", "epsilon", "dx"), [(1, 1e-20, 1e20), (2, 1e-30, 1e15)])
+def test_the_gradient_at_zero_under_a_tiny_epsilon(ord, epsilon, dx, implementation):
+    options = {"ord": ord, "epsilon": epsilon, "implementation": implementation}
+    both = with_gradients(functools.partial(jd.normalize, **options))
+    y, gradients = both({"x": np.zeros(2, f32)}, np.array([1, 0], f32))
+    np.testing.assert_allclose([y, gradients["x"]], [[0, 0], [dx, 0]], rtol=1e-5)

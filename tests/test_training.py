@@ -23,6 +23,7 @@ X = normal(0, (2, 6, 8, 4))
         ({"kernel_size": (3, 3), "strides": 2, "feature_group_count": 2}, {"offset_groups": 4}),
         ({"kernel_size": (3, 2), "padding": 2, "kernel_dilation": 2}, {"mask_scale": 1.0}),
         ({"kernel_size": 3, "padding": "CAUSAL", "use_bias": False}, {"modulated": False}),
+        ({"kernel_size": (3, 2), "padding": "CIRCULAR", "strides": 2}, {}),
     ],
 )
 def test_a_conv_made_deformable_keeps_its_output(options, fields):
@@ -43,7 +44,7 @@ def test_a_conv_made_deformable_keeps_its_output(options, fields):
     [
         (nn.Conv(4, (3,), input_dilation=2), True, {}, "conv sets input_dilation"),
         (nn.Conv(4, (3,), mask=np.ones((3, 4, 4))), True, {}, "conv sets mask"),
-        (nn.Conv(4, (3,), padding="CIRCULAR"), True, {}, "padding must be"),
+        (nn.Conv(4, (3,), padding="SAME_LOWER"), True, {}, "padding must be"),
         (nn.Conv(4, (3,)), True, {"strides": 2}, "multiple values .* 'strides'"),
         (nn.Conv(4, (3,)), False, {}, "and no variables"),
         (nn.ConvTranspose(4, (3,)), True, {}, "but got .*ConvTranspose"),

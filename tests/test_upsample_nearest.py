@@ -1,6 +1,7 @@
 import functools
 
 import hypothesis
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._shapes.indexing import scale_index
 from tests import reference
 from tests.harness import (
     bf16,
@@ -86,3 +88,16 @@ def test_labels_keep_their_dtype(dtype):
 def test_large_shapes_match_float64_and_repeat_exactly(shape, size, kernels):
     function = functools.partial(jd.upsample_nearest, size=size)
     check_large(function, {"x": normal(0, shape, bf16)}, kernels, BOXES)
+
+
+@hypothesis.settings(max_examples=6)
+@hypothesis.given(*[st.integers(2**16, 2**31 - 1)] * 2)
+def test_indices_are_exact_where_their_products_overflow(length, out):
+    index = np.append(np.random.default_rng(0).integers(0, out, 99), [0, out])
+    got = jax.jit(scale_index, static_argnums=(1, 2))(index.astype(np.int32), length, out)
+    assert_array_equal(got, index * length // out)
+
+
+def test_a_long_axis_is_traced_without_a_table():
+    function = functools.partial(jd.upsample_nearest, size=(2**29 + 1,))
+    assert len(jax.jit(function).lower(jnp.ones((2, 1))).as_text()) < 100_000

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
@@ -21,13 +20,13 @@ from jaxdeform._layers.base import (
     zeros,
 )
 from jaxdeform._layers.fields import check_computation, check_window
-from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform._shapes.window import Padding, Steps, Window, window_size
+from jaxdeform._shapes.window import REPEATING, Padding, Steps, Window, padding_rule, window_size
 from jaxdeform.points._locate import in_windows
 
 
@@ -68,6 +67,11 @@ class _Block(Layer):
             raise ValueError(f"dw_kernel_size must be as long as kernel_size, but it is {size}.")
         return tuple(size)
 
+    def _dw_padding(self) -> str:
+        """The side branch keeps the image's size, and continues the image as the window does."""
+        rule = padding_rule(self.padding, len(self.kernel_size))
+        return str(rule) if rule in REPEATING else "SAME"
+
     def _window(self, x: Array) -> Window:
         size = window_size("kernel_size", self.kernel_size)
         image = checks.image(x, len(size))[1]
@@ -101,7 +105,7 @@ class DCNv3(_Block):
         inits = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
 
         add.dense("input_proj", channels, features, **inits)
-        add.depthwise_conv("dw_conv", channels, dw_size)
+        add.depthwise_conv("dw_conv", channels, dw_size, self._dw_padding())
         add.layer_norm("dw_norm", channels, epsilon=1e-6)
         add.dense("offset", channels, samples * rank, kernel_init=zeros)
         add.dense("mask", channels, samples, kernel_init=zeros)
@@ -138,7 +142,9 @@ class DCNv4(_Block):
         else:
             add.absent("center_feature_scale_proj")
         if self.dw_kernel_size is not None:
-            add.depthwise_conv("offset_mask_dw", channels, self._dw_size(self.dw_kernel_size))
+            add.depthwise_conv(
+                "offset_mask_dw", channels, self._dw_size(self.dw_kernel_size), self._dw_padding()
+            )
         if self.without_pointwise:
             check_unprojected("x", channels, features)
         else:
@@ -162,10 +168,11 @@ class DCNv4(_Block):
 def _centres(window: Window, x: Array) -> Array:
     """The pixel at the centre of each window, or zero where that is in the padding."""
     for axis, (size, out) in enumerate(zip(window.image, window.output, strict=True)):
-        pixels = window.position(axis, np.arange(out), 0) + window.centre[axis]
-        if not np.array_equal(pixels, np.arange(size)):
+        first = window.position(axis, 0, 0) + window.centre[axis]
+        if (first, window.strides[axis], out) != (0, 1, size):
             # Not a pad and a strided slice: XLA aborts when it fuses those into a GPU product.
-            pixels = np.where(pixels < 0, size, pixels)
+            pixels = first + jnp.arange(out) * window.strides[axis]
+            pixels = jnp.where(pixels < 0, size, pixels)
             x = jnp.take(x, pixels, axis - window.rank - 1, mode="fill", fill_value=0)
     return x
 

@@ -20,14 +20,14 @@ from jaxdeform._layers.base import (
     zeros,
 )
 from jaxdeform._layers.fields import check_computation
-from jaxdeform._layers.inputs import as_array, keep_mask
+from jaxdeform._layers.masks import keep_mask
 from jaxdeform._ops.deform_attention.api import Method
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform._shapes.window import plain
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._locate import on_levels
 
@@ -90,7 +90,7 @@ class DeformAttention(Layer):
         mask: Array | None,
     ) -> Array:
         query, reference, value = as_array(query), as_array(reference), as_array(value)
-        levels, points = checks.level_shapes(plain(level_shapes)), self._points()
+        levels, points = checks.level_shapes(level_shapes), self._points()
         if len(levels) != self.num_levels:
             raise ValueError(f"num_levels is {self.num_levels}, but level_shapes is {levels}.")
         if self.use_value_proj:
@@ -98,6 +98,7 @@ class DeformAttention(Layer):
         value = _value_heads(value.astype(self.dtype or value.dtype), mask, self.num_heads)
         offsets = parts.sampling_offsets(query)
         locations = _locations(reference, offsets, levels, points, self.offset_scale)
+        checks.fine_enough("reference", reference, [size for level in levels for size in level])
         weights = softmax_groups(parts.attention_weights(query), self.num_heads)
         weights = weights.reshape(locations.shape[:-1])
 
@@ -158,8 +159,8 @@ def _locations(
     reference = jnp.repeat(reference, np.array(points), axis=-2)[..., None, :, :]
 
     def per_point(values: Any) -> Array:
-        values = np.repeat(values, points, axis=0)
-        return lax.broadcast_to_rank(jnp.asarray(values, offsets.dtype), offsets.ndim)
+        rows = [row for row, count in zip(values, points, strict=True) for _ in range(count)]
+        return lax.broadcast_to_rank(jnp.array(rows, offsets.dtype), offsets.ndim)
 
     if tail[1] == 2:
         return reference + offsets / per_point([level[::-1] for level in levels])

@@ -14,11 +14,11 @@ from jax import Array
 from jaxdeform import deform_conv
 from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
 from jaxdeform._layers.fields import check_computation, check_window
-from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array
 from jaxdeform._shapes.window import Padding, Steps, Window, padding_rule, per_axis, window_size
 from jaxdeform.points._locate import in_windows
 

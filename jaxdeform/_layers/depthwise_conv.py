@@ -12,9 +12,9 @@ from jax import Array
 from jaxdeform import depthwise_conv
 from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
 from jaxdeform._layers.fields import check_computation, check_window
-from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array
 from jaxdeform._shapes.window import Padding, Steps
 
 

@@ -13,10 +13,9 @@ from jax import Array, lax
 from jaxdeform import normalize
 from jaxdeform._layers.base import Builder, Layer, read
 from jaxdeform._layers.fields import check_computation
-from jaxdeform._layers.inputs import as_array
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import is_int
+from jaxdeform._shapes.forms import as_array, is_int
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -9,11 +9,11 @@ from jax import Array
 from jaxdeform import block_expand, block_sequence, upsample_nearest
 from jaxdeform._layers.base import Layer
 from jaxdeform._layers.fields import check_window
-from jaxdeform._layers.inputs import as_array
-from jaxdeform._ops.block_expand.api import Order
+from jaxdeform._ops.block_expand.api import Order, check_padding
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import Padding, Steps, window_size
+from jaxdeform._shapes.forms import as_array
+from jaxdeform._shapes.window import Padding, Steps, image_size, window_size
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -30,7 +30,7 @@ class UpsampleNearest(Layer):
         if factor is not None:
             window_size("factor", factor if isinstance(factor, Sequence) else [factor] * 2)
         if size is not None:
-            window_size("size", size)
+            image_size("size", size)
         check_implementation(self.implementation)
 
     def _forward(self, x: Array) -> Array:
@@ -51,6 +51,7 @@ class BlockExpand(Layer):
 
     def _check(self) -> None:
         check_window(self, "block")
+        check_padding(self.padding)
         checks.one_of("order", self.order, get_args(Order))
         check_implementation(self.implementation)
 

@@ -29,7 +29,7 @@ class _ShapeBuilder:
         if options.get("use_bias", True):
             self.tree[name]["bias"] = (outputs,)
 
-    def depthwise_conv(self, name: str, channels: int, size: Shape) -> None:
+    def depthwise_conv(self, name: str, channels: int, size: Shape, padding: str) -> None:
         self.conv(name, 1, channels, size)
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:

@@ -15,7 +15,7 @@ def _vmap(axis: Any, arrays: Any, dims: Any, *, launch: Launch) -> tuple[Any, An
     parameters = list(filter(launch.is_parameter, range(len(arrays))))
     # A parameter's gradient sums over the batch, which the new axis therefore must not join.
     joins_batch = not launch.mapped_axes and all(
-        dims[i] is None and i not in launch.returned for i in parameters
+        dims[i] is None and not (launch.wanted and launch.wanted[i]) for i in parameters
     )
     if joins_batch:
         launch = dataclasses.replace(launch, batch_axes=launch.batch_axes + 1)

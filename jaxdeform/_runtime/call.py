@@ -21,7 +21,9 @@ def call(
     """Applies an op. Optional operands come last, and may be None."""
     arrays = [operand for operand in operands if operand is not None]
     if implementation == "xla":
-        return op.batched_reference(batch_axes, *arrays)
+        reference = functools.partial(op.batched_reference, batch_axes)
+        if op.gathers:
+            return sharding.left_to_xla(reference, arrays, batch_axes)
+        return reference(*arrays)
     kernels = Kernels() if implementation == "pallas" else implementation
-    launch = Launch(op, kernels, batch_axes)
-    return autodiff.differentiable(launch, *sharding.vary_together(arrays))
+    return Launch(op, kernels, batch_axes)(*sharding.vary_together(arrays))

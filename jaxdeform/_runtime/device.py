@@ -21,6 +21,7 @@ class Device:
         return dataclasses.replace(self, capability=_parse(capability))
 
 
+V100 = Device((7, 0), 80)
 T4 = Device((7, 5), 40)
 A100 = Device((8, 0), 108)
 L4 = Device((8, 9), 58)
@@ -39,9 +40,11 @@ def default_device() -> Device:
 
 def target_gpu(ctx: Any) -> Any:
     """The NVIDIA GPU that a lowering is for. Where it names none, the default one, if any."""
-    axes = ctx.module_context.axis_context
-    named = getattr(axes, "device_assignment", None) or ()
-    return next(filter(None, map(_if_cuda, named)), None) or default_gpu()
+    context = ctx.module_context
+    named = getattr(context.axis_context, "device_assignment", None)
+    # Inside a `shard_map` the mesh may be abstract, and only the back end knows its devices.
+    devices = named or (context.backend.devices() if context.backend else ())
+    return next(filter(None, map(_if_cuda, devices)), None) or default_gpu()
 
 
 def _if_cuda(device: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The primitive that stands for one pass of an op, forward or backward.
+"""The primitive that stands for one pass of an op: forward, backward or tangent.
 
 It stays opaque until it is lowered. Only then is the device known, so a CPU never traces a kernel.
 Until then its leading axes stay separate, which keeps their sharding in its types: `vmap` adds an
@@ -22,13 +22,15 @@ from jaxdeform._mosaic.buffers import own_buffers
 from jaxdeform._runtime import sharding
 from jaxdeform._runtime.chunks import in_chunks
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Kernels, Op, Spec
+from jaxdeform._runtime.op import Kernels, Op, Spec, widen
+from jaxdeform._shapes.indexing import total
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A forward or backward pass of an op. The backward pass takes operands, then cotangents.
+    """One pass of an op. After the operands, a backward pass takes the outputs' cotangents, and a
+    tangent pass the tangents of the operands that are `moving`.
 
     Every array starts with `mapped_axes`, along which the calls are independent. All but the
     parameters and their gradients go on with `batch_axes`.
@@ -39,23 +41,32 @@ class Launch:
     batch_axes: int
     mapped_axes: int = 0
     wanted: tuple[bool, ...] | None = None  # in a backward pass, whose gradients to return
+    moving: tuple[bool, ...] | None = None  # in a tangent pass
 
     def __call__(self, *arrays: Array) -> list[Array]:
         return launch_p.bind(*arrays, launch=self)
 
     @property
-    def returned(self) -> list[int]:
-        """The positions of the operands whose gradients are returned."""
-        return [i for i, wanted in enumerate(self.wanted or ()) if wanted]
+    def forward(self) -> "Launch":
+        return dataclasses.replace(self, wanted=None, moving=None)
+
+    @property
+    def marked(self) -> list[int]:
+        """The positions of the operands that are `wanted`, or `moving`."""
+        return [i for i, mark in enumerate(self.wanted or self.moving or ()) if mark]
 
     def is_parameter(self, position: int) -> bool:
-        """Whether an input is a parameter, and not an example or a cotangent."""
-        return position in self.op.parameters and not (self.wanted and position >= len(self.wanted))
+        """Whether an input is a parameter, or the tangent of one."""
+        if self.wanted and position >= len(self.wanted):
+            return False
+        if self.moving and position >= len(self.moving):
+            position = self.marked[position - len(self.moving)]
+        return position in self.op.parameters
 
     def config(self, arrays: Sequence[Any], device: Device) -> Any:
         """The route for inputs of these types, with their batch axes made one."""
         kernels = self.kernels or Kernels()
-        wanted = self.wanted or (True,) * len(arrays)
+        wanted = self.wanted or self.moving or (True,) * len(arrays)
 
         def spec(position: int) -> Spec:
             shape = arrays[position].shape[self.mapped_axes :]
@@ -67,7 +78,7 @@ class Launch:
         return kernels.config or self.op.select(operands, wanted, kernels.device or device)
 
     def on_xla(self, *arrays: Array) -> list[Array]:
-        function = self._xla_backward if self.wanted else self._xla_forward
+        function = self._xla_forward if self == self.forward else self._xla_derivative
         for _ in range(self.mapped_axes):
             function = jax.vmap(function)
         return function(*arrays)
@@ -86,6 +97,8 @@ class Launch:
 
     def on_batch(self, device: Device, *arrays: Array) -> list[Array]:
         """The kernels, for a launch with no mapped axes, on as many examples as they can index."""
+        if self.moving:
+            return self._tangents(device, *arrays)
         batch = arrays[0].shape[: self.batch_axes]
         examples = {
             i: array.reshape(math.prod(batch), *array.shape[len(batch) :])
@@ -101,8 +114,8 @@ class Launch:
             count = len(self.wanted)
             gradients = self.op.backward(config, self.wanted, inputs[:count], inputs[count:])
             return (
-                {i: gradients[i] for i in self.returned if not self.is_parameter(i)},
-                {i: gradients[i] for i in self.returned if self.is_parameter(i)},
+                {i: gradients[i] for i in self.marked if not self.is_parameter(i)},
+                {i: gradients[i] for i in self.marked if self.is_parameter(i)},
             )
 
         types = self.result_types(*map(jax.typeof, arrays))
@@ -115,9 +128,10 @@ class Launch:
 
     def result_types(self, *avals: Any) -> list[Any]:
         if self.wanted:
-            return [avals[i].update(weak_type=False) for i in self.returned]
+            return [avals[i].update(weak_type=False) for i in self.marked]
+        operands = [ShapedArray(a.shape, a.dtype) for a in avals[: len(self.moving or avals)]]
         with sharding.without_mesh():
-            outputs = jax.eval_shape(self.on_xla, *(ShapedArray(a.shape, a.dtype) for a in avals))
+            outputs = jax.eval_shape(self.forward.on_xla, *operands)
         first, leading = avals[0], self.mapped_axes + self.batch_axes
         batch = first.sharding.update(spec=PartitionSpec(*first.sharding.spec[:leading]))
         return [
@@ -130,16 +144,35 @@ class Launch:
             return self.mapped_axes + (0 if is_parameter else self.batch_axes)
 
         given = map(self.is_parameter, range(inputs))
-        returned = map(self.is_parameter, self.returned) if self.wanted else [False] * outputs
+        returned = map(self.is_parameter, self.marked) if self.wanted else [False] * outputs
         return sharding.Shardable(self, list(map(leading, given)), list(map(leading, returned)))
 
     def _xla_forward(self, *operands: Array) -> list[Array]:
         return self.op.batched_reference(self.batch_axes, *operands)
 
-    def _xla_backward(self, *arrays: Array) -> list[Array]:
-        count = len(self.wanted or ())
-        forward, chosen = restrict(self._xla_forward, arrays[:count], self.returned)
+    def _xla_derivative(self, *arrays: Array) -> list[Array]:
+        count = len(self.wanted or self.moving or ())
+        forward, chosen = restrict(self._xla_forward, arrays[:count], self.marked)
+        if self.moving:
+            return jax.jvp(forward, chosen, list(arrays[count:]))[1]
         return list(jax.vjp(forward, *chosen)[1](list(arrays[count:])))
+
+    def _tangents(self, device: Device, *arrays: Array) -> list[Array]:
+        """The forward kernels for each operand that the op is linear in, and XLA for the rest."""
+        operands = arrays[: len(self.moving or ())]
+        tangents = dict(zip(self.marked, arrays[len(operands) :], strict=True))
+        terms = []
+        for i in sorted(tangents.keys() & self.op.linear):
+            changed = *operands[:i], tangents.pop(i), *operands[i + 1 :]
+            terms.append(own_buffers(self.forward.on_batch(device, *changed)))
+        if tangents:
+            rest = dataclasses.replace(
+                self, moving=tuple(i in tangents for i in range(len(operands)))
+            )
+            terms.append(rest.on_xla(*operands, *tangents.values()))
+        return [
+            total(map(widen, parts)).astype(parts[0].dtype) for parts in zip(*terms, strict=True)
+        ]
 
 
 def restrict(

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.export import is_symbolic_dim
 from jax.interpreters import mlir
 
 from jaxdeform._mosaic import compat
@@ -35,11 +36,20 @@ def has_kernels(platform: str) -> bool:
     return platform == "cuda"
 
 
+def _why_not_this_program(ctx: Any, launch: Launch) -> str | None:
+    if any(is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
+        return "they need fixed sizes, and this program has symbolic ones"
+    if ctx.module_context.lowering_parameters.for_export and not launch.kernels:
+        return "they are built for one kind of card, and an exported program may meet any"
+    return None
+
+
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
     platform = platform or next(p for p in ctx.module_context.platforms if p != "cuda")
     gpu = target_gpu(ctx)
     device = (launch.kernels and launch.kernels.device) or Device.of(gpu)
     reason = why_no_kernels(platform, device, [aval.dtype for aval in ctx.avals_in])
+    reason = reason or _why_not_this_program(ctx, launch)
     if reason and launch.kernels:
         raise ValueError(
             f'{launch.op.name} got implementation="pallas", but the kernels cannot run: {reason}.'
@@ -51,7 +61,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
     shardable = launch.shardable(len(ctx.avals_in), len(ctx.avals_out))
     meshes = [aval.sharding.mesh for aval in ctx.avals_in if aval.sharding.mesh.explicit_axes]
     if meshes and not takes_xla:
-        with jax.sharding.use_abstract_mesh(meshes[0]):
+        with jax.sharding.use_abstract_mesh(meshes[0]), compat.compiling_for(gpu):
             return mlir.lower_fun(shardable.on_explicit_mesh)(ctx, *values)
 
     ctx = ctx.replace(avals_in=_unsharded(ctx.avals_in), avals_out=_unsharded(ctx.avals_out))
@@ -60,7 +70,8 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
             return mlir.lower_fun(launch.on_xla)(ctx, *values)
         if sharding.spans_devices(ctx):
             return mlir.lower_fun(shardable.on_automatic_mesh)(ctx, *values)
-        with jax.enable_x64(False), compat.compiling_for(gpu):
+        # Pallas keeps a kernel's body, and so the tracers whose shapes that reads. None is used.
+        with jax.enable_x64(False), jax.check_tracer_leaks(False), compat.compiling_for(gpu):
             return mlir.lower_fun(functools.partial(launch.on_kernels, device))(ctx, *values)
 
 

@@ -46,6 +46,9 @@ class Op(abc.ABC):
 
     name: ClassVar[str]
     parameters: ClassVar[tuple[int, ...]] = ()  # their positions among the operands
+    linear: ClassVar[tuple[int, ...]] = ()  # the operands that it is linear in, one at a time
+    # Whether `reference` indexes with arrays, whose result JAX cannot give a sharded type.
+    gathers: ClassVar[bool] = False
     # Whether `reference` is run again in the backward pass, so that only its inputs are saved.
     # That stops XLA from fusing it with its neighbours, so an op with little to save says no.
     recomputes: ClassVar[bool] = True

@@ -44,6 +44,18 @@ def vary_together(arrays: Sequence[Array]) -> list[Array]:
     return [lax.pcast(a, m, to="varying") if m else a for a, m in zip(arrays, missing, strict=True)]
 
 
+def left_to_xla(function: Function, arrays: Sequence[Array], leading: int) -> list[Array]:
+    """Calls `function` with any explicit mesh made automatic. Results follow the first's batch."""
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
+        return list(function(*arrays))
+    batch = PartitionSpec(*jax.typeof(arrays[0]).sharding.spec[:leading])
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=batch)(
+            *arrays
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Shardable:
     """`inputs` and `outputs` say how many of the leading axes each array has.

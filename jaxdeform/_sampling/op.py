@@ -28,6 +28,9 @@ class SamplingOp(Op):
     sampler: Sampler
     reproducible: bool
 
+    linear = (0, 2)
+    gathers = True
+
     @abc.abstractmethod
     def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
         """`x` as `(..., pixels, groups, depth)`, and the points, for one example or a batch."""

@@ -7,10 +7,12 @@ from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 from jax import Array
+from jax.core import max_dim
 
 from jaxdeform._sampling.sampler import Axis, Border, Sampler, bounded, split
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.indexing import pick, starts, unravel
+from jaxdeform._shapes.forms import exceeds
+from jaxdeform._shapes.indexing import pick, split_index, starts, unravel
 from jaxdeform._shapes.window import Window
 
 PaddingMode = Literal["zeros", "border", "reflection"]
@@ -34,7 +36,7 @@ class WindowSampler(Sampler):
                 f"remove_center needs odd sizes and more than one tap, but kernel_size is "
                 f"{window.size}."
             )
-        if math.prod(window.output) >= 2**31:
+        if exceeds(math.prod(window.output), 2**31 - 1):
             raise ValueError(f"An output must have fewer than 2**31 pixels, not {window.output}.")
         scale = checks.number("offset_scale", scale)
         return cls((window.image,), border, True, window, scale, bool(remove_center))
@@ -50,10 +52,11 @@ class WindowSampler(Sampler):
         outputs, taps = unravel(query, window.output), unravel(point, window.size)
         axes = []
         for axis, offset in enumerate(coordinates):
+            offset = bounded(offset)
             if self.scale != 1:
                 from_centre = taps[axis] * window.dilation[axis] - window.centre[axis]
                 stretch = (self.scale - 1) * from_centre.astype(offset.dtype)
-                offset = self.scale * bounded(offset) + stretch
+                offset = bounded(bounded(self.scale * offset) + bounded(stretch))
             # Split before adding the pixel's index, which would cost the fraction its low bits.
             whole, fraction = split(offset)
             low = whole + window.position(axis, outputs[axis], taps[axis])
@@ -78,9 +81,9 @@ class LevelSampler(Sampler):
             size = self.on_level(point, sizes)
             scale = jnp.asarray(size, location.dtype)
             if self.linear:
-                axes.append(Axis(*split(location * scale - 0.5), scale, size))
+                axes.append(Axis(*split(bounded(location * scale) - 0.5), scale, size))
             else:
-                low, fraction = split(jnp.clip(location * scale + 0.5, 0, scale - 1))
+                low, fraction = split(jnp.clip(bounded(location * scale) + 0.5, 0, scale - 1))
                 axes.append(Axis(low, 0 * fraction, 0.0, size))  # which keeps a NaN
         return axes
 
@@ -100,14 +103,20 @@ class GridSampler(Sampler):
     def _axis(self, coordinate: Array, size: int) -> Axis:
         span = size - 1 if self.align_corners else size
         slope: Any = span / 2
-        position = bounded(coordinate) * slope + (size - 1) / 2
-        if self.padding_mode == "reflection" and span:
-            edge = 0 if self.align_corners else -0.5
-            flips, rest = split(abs(position - edge) / span)
-            odd = (flips & 1) == 1
+        # In torch's order, so that near-ties round as they do there.
+        if self.align_corners:
+            edge, position = (
+                0.0,
+                bounded(bounded(coordinate + 1) * slope),
+            )  # whose slope may be zero
+        else:
+            edge, position = -0.5, bounded((coordinate + 1) * slope) - 0.5
+        if self.padding_mode == "reflection":
+            # In integers, since compilers differ in how they divide by a constant.
+            whole, fraction = split(abs(bounded(position) - edge))
+            flips, whole = split_index(whole, max_dim(span, 1))
+            odd, rest = (flips & 1) == 1, whole.astype(position.dtype) + fraction
             slope = jnp.where(odd != (position < edge), -slope, slope).astype(position.dtype)
-            # Inside the image, dividing and multiplying again must not move a whole position.
-            rest = jnp.where(flips == 0, abs(position - edge), rest * span)
             position = edge + jnp.where(odd, span - rest, rest)
         if self.padding_mode != "zeros":
             slope = slope * ((position > 0) & (position < size - 1)).astype(position.dtype)

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdeform._shapes.forms import exceeds
 from jaxdeform._shapes.indexing import Index, Shape, every, pick, ravel, starts, unravel
 from jaxdeform._shapes.window import LONGEST_AXIS
 
@@ -35,13 +36,16 @@ class Axis(NamedTuple):
 
 
 def bounded(position: Array) -> Array:
-    """Brings huge and infinite positions to where arithmetic on them is safe. NaN stays NaN."""
+    """Brings huge and infinite positions to where arithmetic on them is safe. NaN stays NaN.
+
+    Bound each product before adding to it. Otherwise one compiler fuses the two and another does
+    not, and a position next to a pixel's edge falls into different cells.
+    """
     return jnp.clip(position, -_FAR, _FAR)
 
 
 def split(position: Array) -> tuple[Array, Array]:
-    """The floor, as an int32, and the rest. NaN gives a floor far outside and a rest of NaN."""
-    position = bounded(position)
+    """A `bounded` position's floor, as an int32, and the rest. NaN gives a floor far outside."""
     whole = jnp.where(position == position, position, _FAR).astype(jnp.int32)
     whole = jnp.where(whole.astype(position.dtype) > position, whole - 1, whole)
     return whole, position - whole.astype(position.dtype)
@@ -111,7 +115,8 @@ class Sampler(abc.ABC):
     x_first: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if self.cells >= 2**31 or max(map(max, self.levels)) > LONGEST_AXIS:
+        sizes = itertools.chain(*self.levels)
+        if exceeds(self.cells, 2**31 - 1) or any(exceeds(size, LONGEST_AXIS) for size in sizes):
             raise ValueError(
                 f"A sampled image must have fewer than 2**31 pixels, counting a border of one, and "
                 f"{LONGEST_AXIS:,} at most along an axis. Got {', '.join(map(str, self.levels))}."

@@ -1,6 +1,7 @@
 """Argument checks that several ops share. An error names the argument, and what would fit."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
+from jaxdeform._shapes.forms import as_array, exceeds, is_int, is_size, plain
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform._shapes.window import Window, is_int
+from jaxdeform._shapes.window import Window
+
+# XLA aborts the process where an array's bytes do not fit an int64. No machine holds this many.
+_MOST_ELEMENTS = 2**56
+# Coordinates are too coarse if neighbouring values of their dtype are further apart, in pixels.
+_COARSEST_STEP = 0.25
 
 
 def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
@@ -26,7 +34,8 @@ def positive(name: str, value: Any) -> None:
 
 def axes(axis: int | Sequence[int], x: Array) -> tuple[int, ...]:
     """Distinct axes of `x`, counted from the front and in order."""
-    given = axis if isinstance(axis, Sequence) else [axis]
+    given = plain(axis)
+    given = given if isinstance(given, Sequence) else [given]
     found = {int(a) % x.ndim for a in given if is_int(a) and -x.ndim <= a < x.ndim}
     if not found or len(found) != len(given):
         raise ValueError(f"axis must name distinct axes of x {x.shape}, but it is {axis!r}.")
@@ -41,6 +50,7 @@ def divides(name: str, count: int, whole: int, what: str) -> None:
 
 
 def number(name: str, value: Any) -> float:
+    value = plain(value)
     is_scalar = jnp.isscalar(value) and not isinstance(value, Tracer | str)
     if not is_scalar or np.iscomplexobj(value):
         raise TypeError(f"{name} must be a number, real and known while tracing, not {value!r}.")
@@ -57,7 +67,7 @@ def above_zero(name: str, value: Any) -> None:
 def floating(name: str, array: ArrayLike) -> Array:
     if array is None:
         raise TypeError(f"{name} must be a floating-point array, but it is None.")
-    array = jnp.asarray(array)
+    array = as_array(array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{name} must be a floating-point array, but its dtype is {array.dtype}.")
     return array
@@ -81,6 +91,32 @@ def kernel(array: ArrayLike) -> Array:
             f"none of them empty, but its shape is {array.shape}."
         )
     return array
+
+
+def torch_kernel(x: Array, kernel: Array) -> str:
+    """A hint for an error, if the kernel's shape would fit `x` in torch's order."""
+    (features, inputs), channels = kernel.shape[:2], x.shape[-1]
+    if channels % inputs or features % (channels // inputs):
+        return ""
+    axes = (*range(2, kernel.ndim), 1, 0)
+    return f" Is the kernel in torch's order, (F, C, *window)? Pass kernel.transpose{axes}."
+
+
+def addressable(name: str, shape: Shape) -> None:
+    if exceeds(math.prod(shape), _MOST_ELEMENTS):
+        raise ValueError(f"{name} would have shape {shape}, which is more than 2**56 elements.")
+
+
+def fine_enough(name: str, array: Array, pixels: Sequence[Any]) -> None:
+    """Warns of 16-bit normalised coordinates, where 1 stands for any of these numbers of pixels."""
+    spacing = float(jnp.finfo(array.dtype).eps) / 2  # just below 1
+    steps = [spacing * count for count in pixels if not is_symbolic_dim(count)]
+    if array.dtype.itemsize < 4 and max(steps, default=0) > _COARSEST_STEP:
+        warnings.warn(
+            f"{name} is {array.dtype}, which on this image moves in steps of up to "
+            f"{max(steps):.2g} pixels. Compute it in float32.",
+            stacklevel=3,
+        )
 
 
 def bias(array: ArrayLike | None, features: int) -> Array | None:
@@ -131,20 +167,20 @@ def tap_weights(name: str, array: ArrayLike, offset: Array, rank: int) -> Array:
 
 
 def level_shapes(shapes: Any) -> tuple[Shape, ...]:
-    if isinstance(shapes, Array | np.ndarray) and not isinstance(shapes, Tracer):
-        shapes = shapes.tolist()
-    levels = shapes if isinstance(shapes, Sequence) else ()
+    levels = plain(shapes)
+    levels = levels if isinstance(levels, Sequence) else ()
     pairs = all(isinstance(level, Sequence) and len(level) == 2 for level in levels)
-    if not (levels and pairs and all(is_int(n) and n > 0 for level in levels for n in level)):
+    if not (levels and pairs and all(is_size(n) for level in levels for n in level)):
         raise ValueError(
             "level_shapes must be (height, width) pairs of positive ints, known while tracing (a "
             f"static argument of jit), but it is {shapes!r}."
         )
-    return tuple((int(height), int(width)) for height, width in levels)
+    return tuple(map(tuple, levels))
 
 
 def level_points(name: str, points: int | Sequence[int], levels: int) -> Shape:
-    counts = points if isinstance(points, Sequence) else [points] * levels
+    counts = plain(points)
+    counts = counts if isinstance(counts, Sequence) else [counts] * levels
     if len(counts) != levels or not all(is_int(count) and count > 0 for count in counts):
         raise ValueError(
             f"{name} must be a positive int for each of {levels} levels, but it is {points!r}."

@@ -8,13 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 Shape = tuple[int, ...]
 Index = Array | int
 
 
 def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def even_part(whole: int, most: int) -> int:
@@ -27,6 +28,22 @@ def split_index(index: Array, size: Index) -> tuple[Array, Array]:
     unsigned = jnp.dtype(f"u{index.dtype.itemsize}")
     quotient = lax.div(index.astype(unsigned), jnp.asarray(size, unsigned)).astype(index.dtype)
     return quotient, index - quotient * size
+
+
+def scale_index(index: Array, numerator: int, denominator: int) -> Array:
+    """`index * numerator // denominator`, exactly, for an index from 0 to the denominator."""
+    product = numerator * denominator
+    if not is_symbolic_dim(product) and product < 2**31:
+        return split_index(index * numerator, denominator)[0]
+    # Long multiplication, which keeps what is left below the denominator, and so within 32 bits.
+    quotient = rest = index * 0
+    for bit in reversed(range(31)):
+        doubled, rest = split_index(2 * rest, denominator)
+        added, rest = split_index(
+            rest + (index >> bit & 1) * (numerator % denominator), denominator
+        )
+        quotient = 2 * quotient + doubled + added
+    return index * (numerator // denominator) + quotient
 
 
 def unravel(index: Array, shape: Sequence[Index]) -> list[Array]:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import Tracer
+from jax.core import max_dim
+from jax.export import is_symbolic_dim
 
+from jaxdeform._shapes.forms import is_int, is_size, plain
 from jaxdeform._shapes.indexing import Shape, cdiv, split_index
 
 Steps = int | Sequence[int] | None
@@ -19,6 +20,9 @@ Pairs = tuple[tuple[int, int], ...]
 # Both are far above real use, and keep every pixel's index, and a far offset, within an int32.
 MOST_TAPS = 2**20
 LONGEST_AXIS = 2**29
+
+# Flax's paddings that repeat the image, and `jnp.pad`'s name for each.
+REPEATING = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Window:
     strides: Shape
     dilation: Shape
     padding: Pairs
+    repeats: str | None = None  # the mode of `jnp.pad`, unless the padding is zeros
 
     @classmethod
     def of(
@@ -48,21 +53,26 @@ class Window:
         strides = per_axis("strides", strides, len(size))
         dilation = per_axis("kernel_dilation", dilation, len(size))
         extent = _extent(size, dilation)
-        pairs = list(_pairs(padding, image, extent, strides))
-        is_same = isinstance(padding, str) and padding.upper() == "SAME"  # which fixes the size
-        for axis, (low, high) in enumerate(pairs if ceil_mode and not is_same else ()):
+        rule = padding_rule(padding, len(size))
+        pairs = list(_pairs(rule, image, extent, strides))
+        for axis, (low, high) in enumerate(pairs if ceil_mode and rule != "SAME" else ()):
             spare = low + image[axis] + high - extent[axis]
-            pairs[axis] = low, high + (-spare if spare < 0 else -spare % strides[axis])
-        window = cls(image, size, strides, dilation, tuple(pairs))
+            pairs[axis] = low, high + cdiv(max_dim(spare, 0), strides[axis]) * strides[axis] - spare
+        repeats = REPEATING.get(rule) if isinstance(rule, str) else None
+        window = cls(image, size, strides, dilation, tuple(pairs), repeats)
         axes = zip(image, window.padding, window.extent, strides, dilation, strict=True)
-        reach = max(n + abs(low) + abs(high) + e + s * (d + 1) for n, (low, high), e, s, d in axes)
-        if window.taps > MOST_TAPS or reach > LONGEST_AXIS:
+        reach = [
+            n + abs(low) + abs(high) + e + s * (d + 1)
+            for n, (low, high), e, s, d in axes
+            if not is_symbolic_dim(n)
+        ]
+        if window.taps > MOST_TAPS or max(reach, default=0) > LONGEST_AXIS:
             raise ValueError(
                 f"A window may have {MOST_TAPS:,} taps, and an axis {LONGEST_AXIS:,} pixels with "
                 f"its padding, window and stride. Got image {image}, window {size}, strides "
                 f"{strides}, padding {window.padding} and kernel_dilation {dilation}."
             )
-        if min(window.output) < 1:
+        if 0 in window.output:
             raise ValueError(
                 f"The window spans {extent} pixels, more than the image {image} with padding "
                 f"{window.padding}. Add padding, or use a smaller window or kernel_dilation."
@@ -90,7 +100,18 @@ class Window:
     @property
     def output(self) -> Shape:
         axes = zip(self.image, self.padding, self.extent, self.strides, strict=True)
-        return tuple((size + sum(pads) - extent) // step + 1 for size, pads, extent, step in axes)
+        # In the form of `lax.conv`'s, so that symbolic sizes compare equal to that.
+        return tuple(
+            max_dim((size + sum(pads) - extent) // step + 1, 0) for size, pads, extent, step in axes
+        )
+
+    def pad(self, x: Array) -> tuple["Window", Array]:
+        """Writes out padding that repeats the image, so that an op need know only zeros."""
+        if not self.repeats:
+            return self, x
+        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - self.rank - 1), *self.padding, (0, 0)], self.repeats)
+        image = x.shape[-self.rank - 1 : -1]
+        return Window(image, self.size, self.strides, self.dilation, ((0, 0),) * self.rank), x
 
     def position(self, axis: int, output: Any, tap: Any) -> Any:
         """The pixel under a tap, along one axis."""
@@ -125,19 +146,20 @@ class Window:
 
 def window_size(name: str, size: Sequence[int]) -> Shape:
     """Checks an argument whose length sets the number of spatial axes."""
-    if isinstance(size, numbers.Integral):
-        raise TypeError(
-            f"{name} needs a size for each spatial axis, but got {size}. "
-            f"Write ({size}, {size}) for 2-D, or ({size},) for 1-D."
-        )
-    if not isinstance(size, Sequence) or not 1 <= len(size) <= 3:
-        raise ValueError(f"{name} must be a tuple of 1, 2 or 3 sizes, but got {size!r}.")
-    return per_axis(name, size, len(size))
+    return per_axis(name, size, _rank(name, plain(size)))
+
+
+def image_size(name: str, size: Sequence[int]) -> Shape:
+    """`window_size`, but the sizes may be symbolic."""
+    size = plain(size)
+    rank = _rank(name, size)
+    return tuple(size) if all(map(is_size, size)) else per_axis(name, size, rank)
 
 
 def per_axis(name: str, value: Steps, rank: int) -> Shape:
     """A positive int for each axis, from one for all or a sequence. None means 1."""
-    values = value if isinstance(value, Sequence) else [1 if value is None else value] * rank
+    given = plain(value)
+    values = given if isinstance(given, Sequence) else [1 if given is None else given] * rank
     if len(values) != rank or not all(is_int(v) and v > 0 for v in values):
         raise ValueError(
             f"{name} must be a positive int for each of {rank} spatial axes, but got {value!r}."
@@ -147,43 +169,40 @@ def per_axis(name: str, value: Steps, rank: int) -> Shape:
 
 def padding_rule(padding: Padding, rank: int) -> str | Pairs:
     """A rule's name in capitals, or a (low, high) pair for each axis."""
-    names = ("SAME", "VALID", "CAUSAL") if rank == 1 else ("SAME", "VALID")
+    names = "SAME", "VALID", *REPEATING, *["CAUSAL"] * (rank == 1)
     if isinstance(padding, str) and padding.upper() in names:
         return padding.upper()
-    pads: Any = padding if isinstance(padding, Sequence) else [padding] * rank
+    pads = plain(padding)
+    pads = pads if isinstance(pads, Sequence) else [pads] * rank
     pairs = [pad if isinstance(pad, Sequence) else (pad, pad) for pad in pads]
     if len(pairs) != rank or not all(len(p) == 2 and all(map(is_int, p)) for p in pairs):
         raise ValueError(
-            'padding must be "SAME", "VALID", "CAUSAL" (1-D only), an int, or an int or a '
-            f"(low, high) pair for each of {rank} spatial axes, but got {padding!r}."
+            'padding must be "SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL" (1-D only), an int, '
+            f"or an int or a (low, high) pair for each of {rank} spatial axes, but got {padding!r}."
         )
     return tuple((int(low), int(high)) for low, high in pairs)
+
+
+def _rank(name: str, size: Any) -> int:
+    if is_int(size):
+        raise TypeError(
+            f"{name} needs a size for each spatial axis, but got {size}. "
+            f"Write ({size}, {size}) for 2-D, or ({size},) for 1-D."
+        )
+    if not isinstance(size, Sequence) or not 1 <= len(size) <= 3:
+        raise ValueError(f"{name} must be a tuple of 1, 2 or 3 sizes, but got {size!r}.")
+    return len(size)
 
 
 def _extent(size: Shape, dilation: Shape) -> Shape:
     return tuple((taps - 1) * step + 1 for taps, step in zip(size, dilation, strict=True))
 
 
-def _pairs(padding: Padding, image: Shape, extent: Shape, strides: Shape) -> Pairs:
-    pads: Any = padding_rule(padding, len(image))
-    if pads == "CAUSAL":
-        pads = [(extent[0] - 1, 0)]
-    elif isinstance(pads, str):
-        pads = lax.padtype_to_pads(image, extent, strides, pads)
-    return tuple((int(low), int(high)) for low, high in pads)
-
-
-def is_int(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def plain(value: Any) -> Any:
-    """Arrays, tensors and lists, however nested, as Python's numbers and tuples.
-
-    Anything else, a tracer too, is left for the caller's check to judge.
-    """
-    if hasattr(type(value), "tolist") and not isinstance(value, Tracer):
-        value = value.tolist()
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):  # not a named tuple
-        return tuple(map(plain, value))
-    return value
+def _pairs(rule: str | Pairs, image: Shape, extent: Shape, strides: Shape) -> Pairs:
+    if not isinstance(rule, str):
+        return rule
+    if rule == "CAUSAL":
+        return ((extent[0] - 1, 0),)
+    if rule in REPEATING:
+        return tuple(((e - 1) // 2, e // 2) for e in extent)
+    return plain(lax.padtype_to_pads(image, extent, strides, rule))

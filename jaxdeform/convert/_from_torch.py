@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import plain
+from jaxdeform._shapes.forms import plain
 from jaxdeform.convert._checkpoint import Checkpoint
 from jaxdeform.convert._sources import READERS
 

@@ -7,10 +7,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdeform import deform_conv
-from jaxdeform._layers.inputs import from_tensor
 from jaxdeform._runtime.op import Implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import plain
+from jaxdeform._shapes.forms import plain
 
 
 def deform_conv2d(
@@ -54,7 +53,7 @@ def deform_conv2d(
             x,
             offset,
             kernel,
-            from_tensor(bias),
+            bias,
             mask=mask,
             strides=plain(stride),
             padding=plain(padding),
@@ -73,7 +72,7 @@ def deform_conv2d(
 
 
 def _channels_last(name: str, array: ArrayLike) -> Array:
-    array = checks.floating(name, from_tensor(array))
+    array = checks.floating(name, array)
     if array.ndim != 4:
         raise ValueError(f"{name} must have four axes, channels second, but it is {array.shape}.")
     return jnp.moveaxis(array, 1, -1)

@@ -18,8 +18,8 @@ from jaxdeform._layers import (
     rearrange,
 )
 from jaxdeform._layers.fields import own_fields
+from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform._shapes.window import plain
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
 
@@ -50,9 +50,9 @@ class _Builder:
         options |= self._dtypes | {"precision": self._layer.precision}
         self.parts[name] = nn.Conv(outputs, size, **options, name=name)
 
-    def depthwise_conv(self, name: str, channels: int, size: Shape) -> None:
+    def depthwise_conv(self, name: str, channels: int, size: Shape, padding: str) -> None:
         options = self._dtypes | {"implementation": self._layer.implementation}
-        self.parts[name] = DepthwiseConv(size, **options, name=name)
+        self.parts[name] = DepthwiseConv(size, padding=padding, **options, name=name)
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
         self.parts[name] = nn.LayerNorm(epsilon, **self._dtypes, name=name)

@@ -17,8 +17,8 @@ from jaxdeform._layers import (
 )
 from jaxdeform._layers.fields import own_fields
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform._shapes.window import plain
 from jaxdeform.nnx._flax import nnx
 from jaxdeform.nnx._initializer import HeldInitializer
 from jaxdeform.points import SamplingPoints
@@ -64,9 +64,9 @@ class _Builder:
         options |= self._shared | {"precision": self._layer.precision}
         self._set(name, nnx.Conv(inputs, outputs, size, **options))
 
-    def depthwise_conv(self, name: str, channels: int, size: Shape) -> None:
+    def depthwise_conv(self, name: str, channels: int, size: Shape, padding: str) -> None:
         options = self._shared | {"implementation": self._layer.implementation}
-        self._set(name, DepthwiseConv(channels, size, **options))
+        self._set(name, DepthwiseConv(channels, size, padding=padding, **options))
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
         self._set(name, nnx.LayerNorm(channels, epsilon=epsilon, **self._shared))

@@ -14,10 +14,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdeform import linen
-from jaxdeform._layers.inputs import from_tensor
 from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.window import plain, window_size
+from jaxdeform._shapes.forms import plain
+from jaxdeform._shapes.window import window_size
 from jaxdeform.convert import to_nnx
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def flow_to_offset(flow: ArrayLike, kernel_size: Sequence[int], offset_groups: i
       >>> jd.training.flow_to_offset(jnp.array([[[3.0, 1.0]]]), (1, 2)).tolist()
       [[[1.0, 3.0, 1.0, 3.0]]]
     """
-    flow = checks.floating("flow", from_tensor(flow))
+    flow = checks.floating("flow", flow)
     size, offset_groups = window_size("kernel_size", plain(kernel_size)), plain(offset_groups)
     checks.positive("offset_groups", offset_groups)
     rank = len(size)

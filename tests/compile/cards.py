@@ -8,6 +8,7 @@ from jax.experimental import topologies
 from jaxdeform._runtime import device
 
 CARDS = {
+    "V100": device.V100,
     "T4": device.T4,
     "A100": device.A100,
     "L4": device.L4,
@@ -15,7 +16,7 @@ CARDS = {
     "B200": device.B200,
 }
 # The shared memory that one block may have, from the CUDA programming guide.
-_KILOBYTES = {"T4": 64, "A100": 163, "L4": 99, "H100": 227, "B200": 227}
+_KILOBYTES = {"V100": 96, "T4": 64, "A100": 163, "L4": 99, "H100": 227, "B200": 227}
 
 
 @functools.cache

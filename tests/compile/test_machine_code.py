@@ -14,7 +14,6 @@ from tests.programs import PROGRAMS
 from tests.routes import kernel_names
 
 
-@pytest.mark.parametrize("card", ["A100", "L4", "H100", "B200"])
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_both_passes_compile(program, card):
     lowered = program.traced(lambda types: on_card(card, types)).lower()
@@ -30,7 +29,7 @@ def test_every_kernel_in_the_source_is_among_them():
     assert launched - {"numbered"} == compiled
 
 
-def test_a_misspelt_instruction_fails():
+def test_a_misspelt_instruction_fails(card, capfd):
     def compile_with(instruction):
         def body(thread, x, out):
             def emit(register):
@@ -42,8 +41,9 @@ def test_a_misspelt_instruction_fails():
 
         x = jax.ShapeDtypeStruct((128,), jnp.int32)
         program = jax.jit(lambda y: grid.run(body, (y,), x, threads=128))
-        return program.lower(on_card("H100", x)).compile()
+        return program.lower(on_card(card, x)).compile()
 
     compile_with("popc.b32")
-    with pytest.raises(jax.errors.JaxRuntimeError, match="pocp"):
+    with pytest.raises(jax.errors.JaxRuntimeError):
         compile_with("pocp.b32")
+    assert "Not a name of any known instruction: 'pocp'" in capfd.readouterr().err

@@ -1,9 +1,11 @@
 """`block_expand` and its relatives: their documentation, and the checks of their arguments."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -13,8 +15,9 @@ from jaxdeform._ops.block_expand.op import BlockExpand, BlockShrink
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform._shapes.window import Padding, Steps, Window, window_size
+from jaxdeform._shapes.window import REPEATING, Padding, Steps, Window, image_size, window_size
 
 Order = Literal["channel", "tap"]
 
@@ -50,8 +53,9 @@ def block_expand(
       >>> jd.block_expand(jnp.arange(1, 6)[:, None], (2,), strides=2).tolist()
       [[1, 2], [3, 4], [5, 0]]
     """
-    x, block = jnp.asarray(x), window_size("block", block)
+    x, block = as_array(x), window_size("block", block)
     batch, image, _ = checks.image(x, len(block))
+    check_padding(padding)
     window = Window.of(image, block, strides, padding, kernel_dilation, ceil_mode)
     return _call(BlockExpand, window, order, implementation, batch, x)
 
@@ -88,11 +92,7 @@ def block_sequence(
         order=order,
         implementation=implementation,
     )
-    batch, out, _ = checks.image(blocks, len(block))
-    images = math.prod(batch)
-    starts = jnp.arange(images + 1, dtype=jnp.int32) * math.prod(out)
-    dims = jnp.broadcast_to(jnp.array(out, jnp.int32), (images, len(out)))
-    return lax.collapse(blocks, 0, -1), starts, dims
+    return _sequence(blocks, len(block))
 
 
 def block_shrink(
@@ -122,14 +122,15 @@ def block_shrink(
       [1.0, 2.0, 2.0, 1.0]
     """
     blocks, size, block = (
-        jnp.asarray(blocks),
-        window_size("size", size),
+        as_array(blocks),
+        image_size("size", size),
         window_size("block", block),
     )
     if len(size) != len(block):
         raise ValueError(f"size and block must have the same length. Got {size} and {block}.")
     if blocks.dtype == bool:
         raise TypeError("blocks are summed, so they must be numbers, but their dtype is bool.")
+    check_padding(padding)
     window = Window.of(size, block, strides, padding, kernel_dilation, ceil_mode)
     batch, out = blocks.shape[: -len(size) - 1], blocks.shape[-len(size) - 1 : -1]
     if out != window.output or blocks.shape[-1] % window.taps or not blocks.shape[-1]:
@@ -138,6 +139,20 @@ def block_shrink(
             f"a multiple of their {window.taps} taps, but its shape is {blocks.shape}."
         )
     return _call(BlockShrink, window, order, implementation, batch, blocks)
+
+
+def check_padding(padding: Padding) -> None:
+    if isinstance(padding, str) and padding.upper() in REPEATING:
+        raise ValueError(f"padding={padding!r} is for convolutions. Pad with jnp.pad beforehand.")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sequence(blocks: Array, rank: int) -> tuple[Array, Array, Array]:
+    batch, out, _ = checks.image(blocks, rank)
+    images = math.prod(batch)
+    starts = jnp.arange(images + 1, dtype=jnp.int32) * math.prod(out)
+    dims = jnp.broadcast_to(jnp.array(out, jnp.int32), (images, rank))
+    return lax.collapse(blocks, 0, -1), starts, dims
 
 
 def _call(
@@ -150,5 +165,8 @@ def _call(
 ) -> Array:
     checks.one_of("order", order, get_args(Order))
     check_implementation(implementation)
+    padded = (size + sum(pads) for size, pads in zip(window.image, window.padding, strict=True))
+    checks.addressable("The padded image", (*batch, *padded, operand.shape[-1]))
+    checks.addressable("The windows", (*batch, *window.output, window.taps, operand.shape[-1]))
     implementation = implementation or default(window)
     return call(op(window, order == "channel"), implementation, len(batch), operand)[0]

@@ -23,7 +23,7 @@ class Config:
 
 def default(window: Window) -> Implementation:
     """Windows that do not overlap are a transposition, which XLA fuses with its neighbours."""
-    overlap = any(window.covers(axis) > 1 and n > 1 for axis, n in enumerate(window.output))
+    overlap = any(window.covers(axis) > 1 and n != 1 for axis, n in enumerate(window.output))
     return None if overlap else "xla"
 
 

@@ -31,7 +31,7 @@ def _rows(window: Window, by_channel: bool, x: Array) -> Array:
         if stride == size == window.extent[axis]:
             x = lax.slice_in_dim(x, 0, out * size, axis=axis)
             x = x.reshape(*x.shape[:axis], out, size, *x.shape[axis + 1 :])
-        elif size > _MOST_SLICES or (stride > 1 and out > 1):
+        elif size > _MOST_SLICES or (stride > 1 and out != 1):
             x = jnp.take(x, _pixels(window, axis), axis, mode="clip")
         else:
             firsts = range(0, window.extent[axis], window.dilation[axis])

@@ -24,7 +24,7 @@ def deform_attention(
     weights: ArrayLike,
     *,
     points: Sequence[int] | None = None,
-    method: Method = "bilinear",
+    method: Method | Literal["default"] = "bilinear",
     border: Border = "zeros",
     implementation: Implementation = None,
     reproducible: bool = True,
@@ -38,7 +38,7 @@ def deform_attention(
       weights: `(..., Q, heads, L, P)`. No softmax is applied.
       points: a number of points for each level. `L, P` are then one axis, level after level.
       method: "discrete" reads pixel `trunc(location * size + 0.5)`, clamped to the level, and
-        gives the locations no gradient.
+        gives the locations no gradient. "default" is transformers' name for "bilinear".
       border: it and the other options are as in `deform_conv`.
 
     Returns:
@@ -53,6 +53,7 @@ def deform_attention(
     value, levels = checks.floating("value", value), checks.level_shapes(level_shapes)
     locations = checks.floating("locations", locations)
     weights = checks.floating("weights", weights)
+    method = "bilinear" if method == "default" else method
     checks.one_of("method", method, get_args(Method))
     checks.one_of("border", border, get_args(Border))
     check_implementation(implementation)
@@ -81,6 +82,7 @@ def deform_attention(
             f"weights must have shape {locations.shape[:-1]}, a number for each location, but its "
             f"shape is {weights.shape}."
         )
+    checks.fine_enough("locations", locations, [size for level in levels for size in level])
     sampler = LevelSampler(levels, border, method == "bilinear", counts)
     op = DeformAttention(sampler, bool(reproducible))
     return call(op, implementation, len(batch), value, locations, weights)[0]

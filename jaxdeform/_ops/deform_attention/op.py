@@ -27,7 +27,7 @@ class DeformAttention(SummingOp):
         return x, Points(coordinates.reshape(*shape, 2), weights.reshape(shape))
 
     def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
-        return len(coordinates), math.prod(x.shape[1:])
+        return coordinates.shape[0], math.prod(x.shape[1:])
 
     def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
         return select(self.sampler, x, points, device, self.reproducible)

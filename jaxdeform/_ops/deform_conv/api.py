@@ -1,6 +1,7 @@
 """`deform_conv`: its documentation, and the checks of its arguments."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,8 @@ def deform_conv(
       bias: `(F,)`.
       mask: `(..., *out, G * K)`, a factor for each sample (DCNv2). No sigmoid is applied.
       strides: an int, or one for each axis.
-      padding: "SAME", "VALID", "CAUSAL" in 1-D, an int, or an int or (low, high) for each axis.
+      padding: "SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL" in 1-D, an int, or an int or
+        (low, high) for each axis.
       kernel_dilation: an int, or one for each axis.
       border: how samples near the edge behave. "zeros" is torchvision's rule, "mmcv" is that of
         mmcv, detectron2 and Paddle, and "caffe" that of the 2017 layers.
@@ -70,11 +72,23 @@ def deform_conv(
             f"kernel {kernel.shape} takes {group_channels} channels a group. That must divide x's "
             f"{channels} channels, and the number of groups must divide its {features} features. "
             f"Got x {x.shape}.{checks.channels_first(x.shape[-len(size) - 1] == group_channels)}"
+            f"{checks.torch_kernel(x, kernel)}"
+        )
+    offset = checks.floating("offset", offset)
+    # torch's order can fit the channels by chance, and then shows in the number of taps.
+    misread = offset.ndim and offset.shape[-1] % (math.prod(size) * len(size))
+    in_torch_order = (
+        offset.ndim and offset.shape[-1] % (math.prod(kernel.shape[2:]) * len(size)) == 0
+    )
+    if misread and in_torch_order and (hint := checks.torch_kernel(x, kernel)):
+        raise ValueError(
+            f"offset has {offset.shape[-1]} channels, which do not fit the window {tuple(size)} of "
+            f"kernel {kernel.shape}.{hint}"
         )
     window = Window.of(image, tuple(size), strides, padding, kernel_dilation)
-    offset = checks.floating("offset", offset)
     groups = checks.offset_groups(window, x, offset, window.taps)
     mask = None if mask is None else checks.tap_weights("mask", mask, offset, window.rank)
+    window, x = window.pad(x)
     sampler = WindowSampler.over(window, border)
     check_implementation(implementation)
     # The kernels are traced late, when a `default_matmul_precision` block may have ended.

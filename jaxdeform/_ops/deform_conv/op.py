@@ -35,6 +35,8 @@ class DeformConv(Op):
 
     name = "deform_conv"
     parameters = (2,)
+    linear = (0, 2, 3)
+    gathers = True
 
     def reference(self, *operands: Array) -> list[Array]:
         return [reference.deform_conv(self.sampler, self.product, *operands)]

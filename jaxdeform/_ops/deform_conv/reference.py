@@ -49,6 +49,6 @@ def deform_conv(
     x, points = arrange_window(sampler, x, offset, mask)
     samples = sample(sampler, x, points.coordinates, points.weights).astype(x.dtype)
     columns = samples.reshape(*samples.shape[:3], -1, product.layout.section).swapaxes(2, 3)
-    columns = columns.reshape(len(columns), product.weight_groups, -1)
+    columns = columns.reshape(columns.shape[0], product.weight_groups, -1)
     y = product.einsum("qwr,wrf->qwf", columns, product.matrix(kernel))
     return y.reshape(*offset.shape[:-1], -1)

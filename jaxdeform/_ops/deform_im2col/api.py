@@ -50,6 +50,7 @@ def deform_im2col(
     offset = checks.floating("offset", offset)
     checks.offset_groups(window, x, offset, window.taps)
     mask = None if mask is None else checks.tap_weights("mask", mask, offset, window.rank)
+    window, x = window.pad(x)
     sampler = WindowSampler.over(window, border)
     check_implementation(implementation)
     op = DeformIm2col(sampler, bool(reproducible))

@@ -31,7 +31,8 @@ def depthwise_conv(
       kernel: `(*window, 1, C * m)`. Output channel `c * m + q` reads input channel `c`.
       bias: `(C * m,)`.
       strides: an int, or one for each axis.
-      padding: "SAME", "VALID", "CAUSAL" in 1-D, an int, or an int or (low, high) for each axis.
+      padding: "SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL" in 1-D, an int, or an int or
+        (low, high) for each axis.
       kernel_dilation: an int, or one for each axis.
       implementation: "pallas", "xla", or None for the kernels wherever they run.
 
@@ -45,13 +46,16 @@ def depthwise_conv(
     """
     x, kernel = checks.floating("x", x), checks.kernel(kernel)
     *size, inputs, features = kernel.shape
-    _, image, channels = checks.image(x, len(size))
+    batch, image, channels = checks.image(x, len(size))
     if inputs != 1 or features % channels:
         raise ValueError(
             f"kernel must be (*window, 1, a multiple of x's {channels} channels). Got x {x.shape}, "
             f"kernel {kernel.shape}.{checks.channels_first(x.shape[-len(size) - 1] == features)}"
+            f"{checks.torch_kernel(x, kernel) if kernel.shape[1] == 1 else ''}"
         )
-    op = DepthwiseConv(Window.of(image, tuple(size), strides, padding, kernel_dilation))
+    window, x = Window.of(image, tuple(size), strides, padding, kernel_dilation).pad(x)
+    checks.addressable("The output", (*batch, *window.output, features))
+    op = DepthwiseConv(window)
     check_implementation(implementation)
     return _depthwise_conv(op, implementation, x, kernel, checks.bias(bias, features))
 

@@ -19,6 +19,7 @@ class DepthwiseConv(Op):
 
     name = "depthwise_conv"
     parameters = (1,)
+    linear = (0, 1)
 
     def reference(self, x: Array, kernel: Array) -> list[Array]:
         return [reference.depthwise_conv(self.window, x, kernel)]

@@ -1,6 +1,7 @@
 """Depthwise convolution in XLA: a grouped convolution, with exact float32 products."""
 
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from jaxdeform._runtime.op import widen
 from jaxdeform._shapes.window import Window
@@ -8,11 +9,15 @@ from jaxdeform._shapes.window import Window
 
 def depthwise_conv(window: Window, x: Array, kernel: Array) -> Array:
     axes = "DHW"[-window.rank :]
+    padding = window.padding
+    if any(is_symbolic_dim(pad) for pads in padding for pad in pads):  # which `lax.conv` refuses
+        x = lax.pad(x, x.dtype.type(0), [(*pads, 0) for pads in (*padding, (0, 0))])
+        padding = ((0, 0),) * window.rank
     (y,) = lax.conv_general_dilated(
         widen(x)[None],
         widen(kernel),
         window.strides,
-        window.padding,
+        padding,
         rhs_dilation=window.dilation,
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         feature_group_count=x.shape[-1],

@@ -1,5 +1,6 @@
 """`grid_sample`: its documentation, and the checks of its arguments."""
 
+import warnings
 from typing import Literal, get_args
 
 from jax import Array
@@ -10,6 +11,8 @@ from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.positions import GridSampler, PaddingMode
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import exceeds
+from jaxdeform._shapes.indexing import Shape
 
 Mode = Literal["bilinear", "nearest"]
 
@@ -49,12 +52,30 @@ def grid_sample(
     checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
     check_implementation(implementation)
     if grid.shape[-1:] not in ((2,), (3,)):
-        raise ValueError(f"grid must end in an axis of 2 or 3, but its shape is {grid.shape}.")
+        hint = checks.channels_first(grid.shape[-3:-2] == (2,) or grid.shape[-4:-3] == (3,))
+        raise ValueError(
+            f"grid must end in an axis of 2 or 3, but its shape is {grid.shape}.{hint}"
+        )
     batch, image, _ = checks.image(x, grid.shape[-1])
     if grid.ndim != x.ndim or grid.shape[: len(batch)] != batch:
         raise ValueError(
             f"grid must have x's batch axes {batch}, then {len(image)} output axes, then the "
             f"coordinates. Got x {x.shape}, grid {grid.shape}."
         )
+    checks.fine_enough("grid", grid, [size // 2 for size in image])
+    if _looks_channels_first(x.shape[len(batch) :], grid.shape[len(batch) : -1]):
+        warnings.warn(
+            f"grid_sample reads x {x.shape} as an image of {image}.{checks.channels_first(True)}",
+            stacklevel=2,
+        )
     sampler = GridSampler((image,), "zeros", mode == "bilinear", padding_mode, bool(align_corners))
     return call(GridSample(sampler, bool(reproducible)), implementation, len(batch), x, grid)[0]
+
+
+def _looks_channels_first(x: Shape, output: Shape) -> bool:
+    """Whether only that reading keeps the image's size, or makes sense of an axis of three.
+
+    Images of up to four pixels along an axis are too small to tell.
+    """
+    large = all(exceeds(size, 4) for size in x[1:])
+    return large and x[:-1] != output and (x[1:] == output or x[0] == 3)

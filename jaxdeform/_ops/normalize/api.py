@@ -15,6 +15,7 @@ from jaxdeform._ops.normalize.reference import Norm
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import plain
 
 _EPSILON = {1: 1e-6, 2: 1e-12}
 
@@ -52,6 +53,7 @@ def normalize(
       ([0.75, -0.25], [4.0])
     """
     x = checks.floating("x", x)
+    ord = plain(ord)
     checks.one_of("ord", ord, tuple(_EPSILON))
     check_implementation(implementation)
     epsilon = _EPSILON[ord] if epsilon is None else checks.number("epsilon", epsilon)

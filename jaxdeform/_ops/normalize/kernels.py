@@ -23,7 +23,7 @@ from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._shapes.indexing import split_index, total
 
 Terms = Callable[..., Sequence[Array]]
-Finish = Callable[..., tuple[Array, Array]]
+Finish = Callable[..., tuple[Array, Any]]
 
 
 @dataclasses.dataclass(frozen=True)

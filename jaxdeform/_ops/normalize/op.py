@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdeform._ops.normalize import reference
 from jaxdeform._ops.normalize.config import Config, select
@@ -31,12 +30,14 @@ class Normalize(Op):
         return select(*operands)
 
     def forward(self, config: Config, x: Array) -> list[Array]:
-        def terms(x: Array) -> list[Array]:
-            return [self.norm.term(x)]
+        scales = self.norm.scales(x.dtype)
 
-        def finish(x: Array, size: Array) -> tuple[Array, Array]:
-            inverse = self._inverse_norm(size)
-            return x * inverse, 1 / inverse
+        def terms(x: Array) -> list[Array]:
+            return [self.norm.term(x, scale) for scale in scales]
+
+        def finish(x: Array, *sums: Array) -> tuple[Array, Array]:
+            scale, inverse = self.norm.scale_and_inverse(scales, sums)
+            return x * scale * inverse, 1 / inverse / scale
 
         rows = [x.reshape(len(x), -1)]
         return map_rows(config.forward, terms, finish, rows, [], self.norm.return_norm)
@@ -48,19 +49,20 @@ class Normalize(Op):
         operands: Sequence[Array],
         cotangents: Sequence[Array],
     ) -> list[Array]:
-        def terms(x: Array, dy: Array) -> list[Array]:
-            return [self.norm.term(x), x * dy]
+        scales = self.norm.scales(operands[0].dtype)
 
-        def finish(x: Array, dy: Array, size: Array, dot: Array, dnorm: Any = 0.0) -> Any:
-            inverse = self._inverse_norm(size)
-            scale = 1.0 if self.norm.fix_gradient else inverse
-            direction = x * inverse if self.norm.ord == 2 else jnp.sign(x)
-            return dy * scale + direction * (dnorm - dot * inverse * scale), None
+        def terms(x: Array, dy: Array) -> list[Array]:
+            return [self.norm.term(x, s) for s in scales] + [x * s * dy for s in scales]
+
+        def finish(x: Array, dy: Array, *numbers: Array) -> tuple[Array, None]:
+            count = len(scales)
+            sums, dots, dnorm = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
+            scale, inverse = self.norm.scale_and_inverse(scales, sums)
+            direction = x * scale * inverse if self.norm.ord == 2 else jnp.sign(x)
+            dx = dy - direction * (self.norm.choose(scales, sums, dots) * inverse)
+            dx = dx if self.norm.fix_gradient else dx * inverse * scale
+            return dx + direction * dnorm[0] if dnorm else dx, None
 
         rows = [a.reshape(len(a), -1) for a in (operands[0], cotangents[0])]
         dnorm = [a.ravel() for a in cotangents[1:] if self.norm.bp_norm]
         return map_rows(config.backward, terms, finish, rows, dnorm)
-
-    def _inverse_norm(self, size: Array) -> Array:
-        size += self.norm.epsilon
-        return lax.rsqrt(size) if self.norm.ord == 2 else 1 / size

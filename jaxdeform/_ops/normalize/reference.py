@@ -1,16 +1,26 @@
-"""Normalisation in `jax.numpy`."""
+"""Normalisation in `jax.numpy`.
+
+Squares leave a dtype's range long before a norm does. As in Blue's algorithm, one pass sums them at
+a few scales, and the norm comes from the sum that stayed in range.
+"""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxdeform._runtime.op import widen
 
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """The options of `normalize`."""
+    """The options of `normalize`, and the elementwise arithmetic that its kernels share."""
 
     ord: int
     epsilon: float
@@ -18,18 +28,58 @@ class Norm:
     fix_gradient: bool
     bp_norm: bool
 
-    def term(self, x: Array) -> Array:
-        """What is summed. Not `abs`, whose slope at zero is one in JAX."""
-        return x * (x if self.ord == 2 else jnp.sign(x))
+    def scales(self, dtype: DTypeLike) -> list[float]:
+        """One; then one for huge numbers; then one for tiny ones, unless `epsilon` drowns them."""
+        # For float32 this is 2**80. Every number's square is then in range at some scale.
+        large = 2.0 ** (np.finfo("f8" if dtype == jnp.float64 else "f4").maxexp * 5 // 8)
+        if self.epsilon < 1 / large:
+            return [1.0, 1 / large, large]
+        return [1.0] if dtype == jnp.float16 else [1.0, 1 / large]  # float16's squares all fit
+
+    def term(self, x: Array, scale: float) -> Array:
+        """What is summed."""
+        # Without the `maximum`, XLA would square `x` and the scale separately.
+        x = x if scale == 1 else jnp.maximum(abs(x) * scale, 0)
+        return x * x if self.ord == 2 else abs(x)
+
+    def choose(self, scales: Sequence[float], sums: Sequence[Array], values: Sequence[Any]) -> Any:
+        """Of a value for each scale, that of the scale whose sum is in range."""
+        value = values[0]
+        if len(scales) > 1:
+            value = jnp.where(sums[0] > scales[1] ** -1.5, values[1], value)
+        if len(scales) > 2:
+            value = jnp.where(sums[0] < scales[1], values[2], value)
+        return value
+
+    def scale_and_inverse(
+        self, scales: Sequence[float], sums: Sequence[Array]
+    ) -> tuple[Any, Array]:
+        """Two factors, each in range, whose product is one over the norm."""
+        epsilons = [self.epsilon * scale * scale ** (self.ord - 1) for scale in scales]
+        size = self.choose(scales, sums, [s + e for s, e in zip(sums, epsilons, strict=True)])
+        return self.choose(scales, sums, scales), lax.rsqrt(size) if self.ord == 2 else 1 / size
 
 
 def normalize(options: Norm, x: Array) -> list[Array]:
     """Over all the axes of `x`."""
-    values = widen(x)
-    size = options.term(values).sum(keepdims=True) + options.epsilon
-    norm = jnp.sqrt(size) if options.ord == 2 else size
-    y = values * (1 / norm)
-    if options.fix_gradient:
-        y = lax.stop_gradient(y) + lax.stop_gradient(norm) * (y - lax.stop_gradient(y))
+    y, norm = _normalize(options, tuple(options.scales(x.dtype)), widen(x))
     norm = norm if options.bp_norm else lax.stop_gradient(norm)
     return [y.astype(x.dtype), norm][: 1 + options.return_norm]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _normalize(options: Norm, scales: Sequence[float], x: Array) -> tuple[Array, Array]:
+    sums = [options.term(x, scale).sum(keepdims=True) for scale in scales]
+    scale, inverse = options.scale_and_inverse(scales, sums)
+    return x * scale * inverse, 1 / inverse / scale
+
+
+@_normalize.defjvp
+def _tangents(options: Norm, scales: Sequence[float], primals: Any, tangents: Any) -> Any:
+    """Written out, since autodiff would square the norm, which may leave the range too."""
+    (x,), (dx,) = primals, tangents
+    y, norm = _normalize(options, scales, x)
+    direction = y if options.ord == 2 else jnp.sign(x)
+    dnorm = jnp.sum(direction * dx, keepdims=True)
+    dy = dx - y * dnorm
+    return (y, norm), (dy if options.fix_gradient else dy / norm, dnorm)

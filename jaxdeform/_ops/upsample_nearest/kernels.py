@@ -14,13 +14,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxdeform._mosaic import grid, memory, registers
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, unravel
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, scale_index, unravel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +31,9 @@ class Config:
 def upsample(config: Config, x: Array, size: Shape) -> Array:
     boxes = _Boxes(x, config.width, x.shape[1:-1], size)
 
-    def copy_to_boxes(thread: Array, x: Ref, edges: Any, out: Ref) -> None:
+    def copy_to_boxes(thread: Array, x: Ref, out: Ref) -> None:
         values = memory.load(x, thread, config.width, where=thread < boxes.threads)
-        place = boxes.places(thread, edges)
+        place = boxes.places(thread)
 
         def copy(i: Index, _: None) -> None:
             memory.store(out, values=values, **place(i))
@@ -42,14 +41,14 @@ def upsample(config: Config, x: Array, size: Shape) -> Array:
         unrolled(boxes.most_pixels, copy, None, config.pixels_in_flight)
 
     out = jax.ShapeDtypeStruct((len(x), *size, x.shape[-1]), x.dtype)
-    return grid.run(copy_to_boxes, (x, boxes.edges), out, threads=boxes.threads)
+    return grid.run(copy_to_boxes, (x,), out, threads=boxes.threads)
 
 
 def gradient(config: Config, dy: Array, image: Shape) -> Array:
     boxes = _Boxes(dy, config.width, image, dy.shape[1:-1])
 
-    def sum_boxes(thread: Array, dy: Ref, edges: Any, out: Ref) -> None:
-        place = boxes.places(thread, edges)
+    def sum_boxes(thread: Array, dy: Ref, out: Ref) -> None:
+        place = boxes.places(thread)
 
         def add(i: Index, values: Array) -> Array:
             return values + registers.widen(memory.load(dy, width=config.width, **place(i)))
@@ -59,7 +58,7 @@ def gradient(config: Config, dy: Array, image: Shape) -> Array:
         memory.store(out, thread, values, where=thread < boxes.threads)
 
     out = jax.ShapeDtypeStruct((len(dy), *image, dy.shape[-1]), dy.dtype)
-    return grid.run(sum_boxes, (dy, boxes.edges), out, threads=boxes.threads)
+    return grid.run(sum_boxes, (dy,), out, threads=boxes.threads)
 
 
 class _Boxes:
@@ -69,19 +68,11 @@ class _Boxes:
         )
         self._largest = [cdiv(out, n) for n, out in zip(image, size, strict=True)]
         self.threads, self.most_pixels = math.prod(self._source), math.prod(self._largest)
-        # Where uneven boxes start, as tables: the products could overflow a kernel's int32.
-        self.edges = [
-            jnp.asarray(-(-np.arange(n + 1) * out // n), jnp.int32) if out % n else None
-            for n, out in zip(image, size, strict=True)
-        ]
 
-    def places(self, thread: Array, edges: Any) -> Callable[[Index], dict[str, Any]]:
+    def places(self, thread: Array) -> Callable[[Index], dict[str, Any]]:
         """The `index` and `where` of the `i`-th pixel in a thread's box."""
         image, *pixel, vector = unravel(thread, self._source)
-        bounds = [
-            (p * n, None) if e is None else (memory.load(e, p), memory.load(e, p + 1))
-            for p, n, e in zip(pixel, self._largest, edges, strict=True)
-        ]
+        bounds = list(map(_bounds, pixel, self._source[1:-1], self._target[1:-1]))
 
         def place(i: Index) -> dict[str, Any]:
             within = unravel(jnp.int32(i), self._largest)
@@ -91,3 +82,12 @@ class _Boxes:
             return {"index": index, "where": every([thread < self.threads, *inside])}
 
         return place
+
+
+def _bounds(pixel: Array, length: int, out: int) -> tuple[Array, Array | None]:
+    """Where a pixel's box starts along one axis, and where it ends if boxes are uneven."""
+    if out % length == 0:
+        return pixel * (out // length), None
+    # Counted from the far end, rounding down rounds up.
+    start, end = (out - scale_index(length - p, out, length) for p in (pixel, pixel + 1))
+    return start, end

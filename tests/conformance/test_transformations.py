@@ -1,12 +1,6 @@
-"""Every public op under JAX's transformations and on many devices, with its kernels in place.
+"""Reverse mode, `vmap`, loops, and JAX's debugging switches."""
 
-An op joins by its line in `jaxdeform/_examples.py`. The same op in XLA is the oracle: JAX
-transforms that by its own rules.
-"""
-
-import functools
 import re
-from contextlib import nullcontext
 
 import flax.linen as nn
 import jax
@@ -14,40 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
-from jaxdeform._runtime import lowering
-from jaxdeform._runtime.launch import Launch
-from tests.harness import ON_GPU, assert_close, kernels_in, lowered_for_cuda, needs_gpu
-
-
-def name_of(example):
-    return example.op.__name__
-
-
-# One worker takes all of an op's tests, which then share compiled passes.
-@pytest.fixture(
-    params=[pytest.param(e, marks=pytest.mark.xdist_group(name_of(e))) for e in EXAMPLES],
-    ids=name_of,
-)
-def example(request):
-    return request.param
-
-
-def gradients(function):
-    return jax.value_and_grad(lambda arrays: jnp.sum(jnp.sin(function(arrays)) ** 2))
-
-
-def with_kernels(example):
-    return functools.partial(example, implementation="pallas")
-
-
-def assert_same_as_xla(example, program, arrays):
-    functions = [functools.partial(example, implementation=i) for i in ("pallas", "xla")]
-    assert_close(*(jax.jit(program(function))(arrays) for function in functions), 2e-5)
+from tests.conformance import assert_same_as_xla, every_op, gradients, name_of, with_kernels
+from tests.harness import kernels_in, lowered_for_cuda, needs_gpu
 
 
 def stacked(arrays, axes):
@@ -115,6 +80,7 @@ def test_every_public_op_has_an_example():
 
 
 @needs_gpu
+@every_op
 def test_slices_that_start_off_alignment_go_in_and_out(example):
     """64 examples make whole blocks of 256 bytes, which XLA would not copy."""
 
@@ -129,6 +95,7 @@ def test_slices_that_start_off_alignment_go_in_and_out(example):
 
 
 @pytest.mark.thorough
+@every_op
 def test_transformations_give_what_xla_does(example, kernels):
     programs, arrays = zip(*first_order_programs(example).values(), strict=True)
 
@@ -144,6 +111,7 @@ def test_vmap_with_weights(name, kernels):
     assert_same_as_xla(example, *first_order_programs(example)[name])
 
 
+@every_op
 def test_transformations_keep_both_passes_on_the_kernels(example):
     """Forward and backward are each a launch, and nothing of the XLA definition is beside them."""
     for name, (program, arrays) in first_order_programs(example).items():
@@ -156,6 +124,7 @@ def test_transformations_keep_both_passes_on_the_kernels(example):
     assert len(plain) >= 2 and set(kernels_in(program(function), arrays)) == set(plain)
 
 
+@every_op
 def test_gradients_that_nobody_asked_for_launch_nothing(example):
     arrays, function = example.arrays((2,)), with_kernels(example)
     image, *others = arrays
@@ -169,6 +138,7 @@ def test_gradients_that_nobody_asked_for_launch_nothing(example):
 
 
 @pytest.mark.thorough
+@every_op
 def test_higher_derivatives(example, kernels):
     def program(function):
         def sharpness(arrays):
@@ -185,6 +155,7 @@ def test_higher_derivatives(example, kernels):
     assert_same_as_xla(example, program, example.arrays((2,)))
 
 
+@every_op
 def test_an_empty_batch(example, kernels):
     arrays = example.arrays((0,))
     value, got = jax.jit(gradients(with_kernels(example)))(arrays)
@@ -192,6 +163,7 @@ def test_an_empty_batch(example, kernels):
     jax.tree.map(lambda g, a: np.testing.assert_array_equal(g, 0 * a, strict=True), got, arrays)
 
 
+@every_op
 def test_eager_calls_compile_once(example, kernels, caplog):
     # A process's first kernel imports parts of Pallas that reset JAX's caches.
     with_kernels(example)(example.arrays((1,)))
@@ -202,56 +174,17 @@ def test_eager_calls_compile_once(example, kernels, caplog):
     assert not [record for record in caplog.records if "ompil" in record.getMessage()]
 
 
-def test_xla_has_forward_derivatives_and_exports(example):
-    function = jax.jit(functools.partial(example, implementation="xla"))
-    arrays, tangents = example.arrays((2,)), example.arrays((2,), seed=1)
-    y, tangent = jax.jit(lambda a, t: jax.jvp(function, (a,), (t,)))(arrays, tangents)
-    (back,) = jax.jit(lambda a, y: jax.vjp(function, a)[1](y))(arrays, tangent)
-    assert_close(
-        sum(np.vdot(back[n], tangents[n]) for n in arrays), np.vdot(tangent, tangent), 1e-5
-    )
-    assert_close(jax.export.export(function)(arrays).call(arrays), y, 1e-6)
+@every_op
+def test_nothing_leaks_a_tracer(example):
+    """Shapes that no other test has, so that the kernels are traced here."""
+    with jax.checking_leaks():
+        assert len(kernels_in(gradients(with_kernels(example)), example.arrays((11,)))) >= 2
 
 
-def unpartitionable(launch, device, *arrays):
-    """Stands in for the kernels, whose interpreter cannot run in a partitioned program.
-
-    Reversing all elements twice would make XLA move a batch that it had to partition by itself.
-    """
-
-    def reverse(array):
-        return lax.optimization_barrier(array.ravel()[::-1]).reshape(array.shape)
-
-    return launch.on_xla(*map(reverse, map(reverse, arrays)))
-
-
-def sharded(example, mode):
-    """A function of the op's arrays, and a mesh and specs that shard their batch."""
-    kind = AxisType.Auto if mode == "automatic" else AxisType.Explicit
-    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
-    specs = {name: P() if name == "kernel" else P("data") for name in example.shapes}
-    function = with_kernels(example)
-    if mode == "shard_map":
-        function = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=P("data"))
-    return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
-
-
-@pytest.mark.parametrize(
-    "mode",
-    ["automatic", "explicit", "shard_map"],
-)
-def test_a_sharded_batch_is_not_gathered(example, mode, monkeypatch, retrace):
-    if ON_GPU:
-        pytest.skip("runs on four host devices, and so in the suite without a GPU")
-    monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
-    monkeypatch.setattr(Launch, "on_batch", unpartitionable)
-    arrays = example.arrays((4,))
-    want = jax.jit(gradients(functools.partial(example, implementation="xla")))(arrays)
-    function, shardings = sharded(example, mode)
-    arrays = jax.device_put(arrays, shardings)
-    with jax.set_mesh(shardings[next(iter(arrays))].mesh) if mode != "automatic" else nullcontext():
-        compiled = jax.jit(gradients(function)).lower(arrays).compile()
-    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
-    got = compiled(arrays)
-    assert_close(got, want, 2e-5)
-    assert all(g.sharding.is_equivalent_to(shardings[n], g.ndim) for n, g in got[1].items())
+@every_op
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_an_eager_call_moves_nothing_from_the_host(example, implementation):
+    arrays = jax.device_put(example.arrays((2,)))
+    with jax.transfer_guard("disallow"):
+        y = example(arrays, implementation=implementation)
+    assert np.isfinite(y).all()

@@ -1,4 +1,4 @@
-"""A call's arrays, from the forms in which users hold them."""
+"""An attention's mask, from the forms in which users hold it."""
 
 import warnings
 from typing import Any
@@ -9,12 +9,9 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxdeform._shapes.forms import from_tensor
+
 _CONVERT = "Pass `mask == 0` for an additive mask, or `mask != 0` if nonzero means kept."
-
-
-def as_array(value: Any) -> Array:
-    """From a JAX array, a NumPy array or a torch tensor."""
-    return jnp.asarray(from_tensor(value))
 
 
 def keep_mask(mask: Any) -> Array:
@@ -31,15 +28,6 @@ def keep_mask(mask: Any) -> Array:
                 stacklevel=2,
             )
     return jnp.asarray(mask) != 0
-
-
-def from_tensor(value: Any) -> Any:
-    """A torch tensor as a NumPy array, and anything else as it is."""
-    if not hasattr(type(value), "detach"):
-        return value
-    if str(value.dtype) == "torch.bfloat16":  # which torch cannot hand to NumPy
-        return value.detach().float().numpy().astype(jnp.bfloat16)
-    return value.detach().numpy()
 
 
 def _is_known(array: Any) -> bool:

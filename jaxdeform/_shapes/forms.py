@@ -1,0 +1,51 @@
+"""Arrays and sizes, from the forms in which users hold them."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import Tracer
+from jax.export import is_symbolic_dim
+
+
+def as_array(value: Any) -> Array:
+    """From a JAX array, a NumPy array or a torch tensor."""
+    return jnp.asarray(from_tensor(value))
+
+
+def from_tensor(value: Any) -> Any:
+    """A torch tensor as a NumPy array, and anything else as it is."""
+    if not hasattr(type(value), "detach"):
+        return value
+    value = value.detach().cpu()
+    if str(value.dtype) == "torch.bfloat16":  # which torch cannot hand to NumPy
+        return value.float().numpy().astype(jnp.bfloat16)
+    return value.numpy()
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors and lists, however nested, as Python's numbers and tuples.
+
+    Anything else, a tracer too, is left for the caller's check to judge.
+    """
+    if hasattr(type(value), "tolist") and not isinstance(value, Tracer):
+        value = jax.device_get(value).tolist() if isinstance(value, Array) else value.tolist()
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):  # not a named tuple
+        return tuple(map(plain, value))
+    return value
+
+
+def is_int(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_size(value: Any) -> bool:
+    """Whether it is a positive int, or a symbolic size as `jax.export` makes them."""
+    return is_symbolic_dim(value) or (is_int(value) and value > 0)
+
+
+def exceeds(size: Any, limit: int) -> bool:
+    """A symbolic size is not known to."""
+    return not is_symbolic_dim(size) and size > limit

@@ -1,0 +1,72 @@
+"""A batch that is sharded over four host devices."""
+
+import functools
+import re
+from contextlib import nullcontext
+
+import jax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxdeform._runtime import lowering
+from jaxdeform._runtime.launch import Launch
+from tests.conformance import every_op, gradients
+from tests.harness import (
+    ON_GPU,
+    assert_close,
+    thorough,
+)
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and runs in the suite without one")
+
+
+def unpartitionable(launch, device, *arrays):
+    """Stands in for the kernels, whose interpreter cannot run in a partitioned program.
+
+    Reversing all elements twice would make XLA move a batch that it had to partition by itself.
+    """
+
+    def reverse(array):
+        return lax.optimization_barrier(array.ravel()[::-1]).reshape(array.shape)
+
+    return launch.on_xla(*map(reverse, map(reverse, arrays)))
+
+
+def sharded(example, mode, function, devices):
+    """A function of the op's arrays, and a mesh and specs that shard their batch."""
+    kind = AxisType.Auto if mode == "automatic" else AxisType.Explicit
+    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=devices)
+    specs = {name: P() if name == "kernel" else P("data") for name in example.shapes}
+    if mode == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=P("data"))
+    return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+
+
+def assert_stays_sharded(example, mode, implementation):
+    arrays = example.arrays((4,))
+    want = jax.jit(gradients(functools.partial(example, implementation="xla")))(arrays)
+    function = functools.partial(example, implementation=implementation)
+    function, shardings = sharded(example, mode, function, jax.devices("cpu"))
+    arrays = jax.device_put(arrays, shardings)
+    with jax.set_mesh(shardings[next(iter(arrays))].mesh) if mode != "automatic" else nullcontext():
+        compiled = jax.jit(gradients(function)).lower(arrays).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    got = compiled(arrays)
+    assert_close(got, want, 2e-5)
+    assert all(g.sharding.is_equivalent_to(shardings[n], g.ndim) for n, g in got[1].items())
+
+
+@every_op
+@pytest.mark.parametrize("mode", ["automatic", thorough("explicit"), thorough("shard_map")])
+def test_the_kernels_do_not_gather_a_sharded_batch(example, mode, monkeypatch):
+    monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
+    monkeypatch.setattr(Launch, "on_batch", unpartitionable)
+    assert_stays_sharded(example, mode, "pallas")
+
+
+@every_op
+@pytest.mark.parametrize("implementation", ["xla", thorough(None)])
+def test_xla_does_not_gather_a_batch_on_an_explicit_mesh(example, implementation):
+    assert_stays_sharded(example, "explicit", implementation)
