@@ -166,8 +166,6 @@ class Problem:
     inputs: Callable[[], Arrays]
     op: Callable[..., Array]
     others: dict[str, Contender]  # "our XLA" joins them, if they do not have it
-    # The channels that share a position. On narrow groups `reproducible=False` changes the route.
-    group_depth: int | None = None
     # For an op that is bound by memory: how many times the backward pass needs each input moved.
     # It writes a gradient for it, and may have to read it too.
     backward_moves: int | None = None

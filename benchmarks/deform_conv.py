@@ -32,8 +32,7 @@ class Case(OpCase):
             others["torchvision"] = with_torch_positions(self.torchvision, _for_torchvision, dtype)
         if dtype != "float32":
             others["ordinary convolution"] = Jax("limit", self.ordinary)
-        depth = self.x[-1] // self.offset_groups
-        return Problem(functools.partial(self.inputs, dtype), op, others, group_depth=depth)
+        return Problem(functools.partial(self.inputs, dtype), op, others)
 
     def inputs(self, dtype: str) -> Arrays:
         depth = self.x[-1] // self.groups

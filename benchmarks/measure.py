@@ -23,7 +23,6 @@ from benchmarks.workers import Alone
 # Against the XLA definition in exact float32. float32 contenders multiply in TF32.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3}
 BYTES_A_MICROSECOND = 3.0e6  # the copy floor's rate, which is an H100's for a large copy
-_NARROW = 8  # the most channels in a group for which `reproducible=False` takes atomics
 
 
 @dataclasses.dataclass
@@ -135,8 +134,6 @@ def _contenders(problem: Problem, run: Run) -> dict[str, Contender]:
     ours = functools.partial(problem.op, implementation=run.kernels)
     contenders: dict[str, Contender] = {OURS: Jax("ours", ours)}
     if run.peers:
-        if problem.group_depth and problem.group_depth <= _NARROW:
-            contenders["with atomics"] = Jax("ours", functools.partial(ours, reproducible=False))
         contenders["our XLA"] = Jax("peer", functools.partial(problem.op, implementation="xla"))
         contenders |= problem.others
     return contenders

@@ -138,7 +138,7 @@ class Warp(OpCase):
             others["torch"] = self.in_layout(torch_runtime.channels_first, dtype)
             others["torch, channels last"] = self.in_layout(torch_runtime.channels_last, dtype)
         inputs = functools.partial(self.inputs, dtype)
-        return Problem(inputs, jd.grid_sample, others, group_depth=self.x[-1])
+        return Problem(inputs, jd.grid_sample, others)
 
     def inputs(self, dtype: str) -> Arrays:
         image = self.x[1:-1]

@@ -20,6 +20,8 @@ from jaxdeform._shapes.indexing import Shape
 
 _LIMITS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
 _BATCH = (4099,)  # ragged, and large enough for the kernels that only large inputs take
+# And one whose images are large enough for their gradient to go by bins.
+_EXAMPLES = [*EXAMPLES, Example(jaxdeform.grid_sample, {"x": (40, 40, 1), "grid": (50, 50, 2)})]
 
 
 def _both_passes(example: Example, arrays: Any, cotangent: Any, **options: Any) -> Any:
@@ -62,14 +64,14 @@ def _main() -> int:
         print(f"The kernels cannot run here: {reason}.")
 
     print(f"\nEach example's kernels in bfloat16, on {'an H100' if reason else 'this card'}:")
-    for example in EXAMPLES:
+    for example in _EXAMPLES:
         config = pprint.pformat(_config(example, H100 if reason else default_device()), width=96)
         print(f"\n{example.op.__name__} of {_BATCH[0]} x {dict(example.shapes)}")
         print(textwrap.indent(config, "    "))
 
     print(f"\n{'op':18}{'default':9}{'' if reason else 'error in ' + ', '.join(_LIMITS)}")
     failures = 0
-    for example in EXAMPLES:
+    for example in _EXAMPLES:
         print(f"{example.op.__name__:18}{_default(example):9}", end="", flush=True)
         for dtype, limit in {}.items() if reason else _LIMITS.items():
             error = _error(example, dtype)

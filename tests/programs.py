@@ -11,7 +11,7 @@ from jaxdeform._runtime.op import Spec
 from tests import routes
 from tests.geometry import Conv
 from tests.harness import bf16, f16, f32, with_gradients
-from tests.routes import ATOMICS, COLUMNS, SORTING, SUMS, TILES
+from tests.routes import BINS, BITSETS, COLUMNS, SORTING, SUMS
 
 
 @dataclasses.dataclass
@@ -31,8 +31,8 @@ class Program:
         return with_gradients(function).trace(*place(arguments))
 
 
-def conv(case, on_hopper=COLUMNS):
-    return Program(case.function(None), case.types(), COLUMNS | SORTING, on_hopper | SORTING)
+def conv(case, on_hopper=COLUMNS, to_image=SORTING):
+    return Program(case.function(None), case.types(), COLUMNS | to_image, on_hopper | to_image)
 
 
 def call(op, route, dtype, options=(), **shapes):
@@ -42,7 +42,7 @@ def call(op, route, dtype, options=(), **shapes):
 
 
 def aggregate(route, dtype, depth, **options):
-    shapes = {"x": (2, 9, 8, 2 * depth), "offset": (2, 9, 8, 32), "weights": (2, 9, 8, 16)}
+    shapes = {"x": (2, 29, 28, 2 * depth), "offset": (2, 29, 28, 32), "weights": (2, 29, 28, 16)}
     options |= {"offset_scale": 2.0, "remove_center": True}
     return call(jd.deform_aggregate, SUMS | route, dtype, options, **shapes)
 
@@ -54,9 +54,9 @@ def attention(route, dtype, depth, **options):
     return call(jd.deform_attention, SUMS | route, dtype, options, **shapes)
 
 
-def warp(dtype, x, **options):
+def warp(dtype, x, to_image=SORTING, **options):
     grid = *x[:-1], len(x) - 2
-    return call(jd.grid_sample, COLUMNS | SORTING, dtype, options, x=x, grid=grid)
+    return call(jd.grid_sample, COLUMNS | to_image, dtype, options, x=x, grid=grid)
 
 
 def depthwise(dtype, x, size, multiplier=1, **options):
@@ -72,10 +72,10 @@ PROGRAMS = {
     "conv": conv(Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16), routes.FUSED),
     "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), routes.FUSED),
     "conv-narrow-groups": conv(
-        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), routes.FUSED_FORWARD
+        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), routes.FUSED_FORWARD, BINS
     ),
     "conv-3-d": conv(Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2)),
-    "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe")),
+    "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe"), to_image=BINS),
     "im2col": call(
         jd.deform_im2col,
         COLUMNS | SORTING,
@@ -84,13 +84,14 @@ PROGRAMS = {
         x=(2, 9, 3),
         offset=(2, 9, 3),
     ),
-    "aggregate": aggregate(SORTING, bf16, 32),
-    "aggregate-atomics": aggregate(ATOMICS, f32, 4, reproducible=False),
-    "attention": attention(TILES, bf16, 32),
-    "attention-odd": attention(TILES, f32, 7, border="caffe"),
+    "aggregate": aggregate(BINS, bf16, 32),
+    "aggregate-deep": aggregate(SORTING, f32, 40),
+    "attention": attention(BITSETS, bf16, 32),
+    "attention-odd": attention(BITSETS, f32, 7, border="caffe"),
     "attention-discrete": attention(SORTING, f16, 16, method="discrete"),
-    "grid_sample": warp(f32, (2, 9, 8, 3)),
+    "grid_sample": warp(f32, (2, 99, 98, 3), BINS),
     "grid_sample-3-d": warp(bf16, (2, 4, 5, 6, 3), padding_mode="reflection"),
+    "grid_sample-volume": warp(f16, (1, 40, 50, 60, 1), BINS),
     "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
     "depthwise-3x3": depthwise(bf16, (2, 20, 20, 8), (3, 3)),
     "depthwise-dilated": depthwise(f32, (2, 20, 20, 8), (3, 3), kernel_dilation=3),

@@ -13,8 +13,9 @@ FUSED_FORWARD = {"fused_forward", "gather_gradients"}
 FUSED_BACKWARD = {"gather_columns", "fused_backward", "sum_dots"}
 SUMS = {"sum_samples", "sum_gradients"}
 SORTING = {"find_cells", "write_entries", "sum_segments", "sum_pixels"}
-TILES = {"mark_tiles", "sum_tiles"}
-ATOMICS = {"add_to_corners"}
+BITSETS = {"mark_tiles", "sum_tiles"}
+ONE_BIN = {"rank_samples", "plan_bins", "place_samples", "sum_extra_parts", "sum_bins"}
+BINS = ONE_BIN | {"sum_seams"}
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
 SHORT_ROWS = {"finish_rows"}
 LONG_ROWS = {"sum_row_segments", "finish_rows"}
@@ -42,10 +43,9 @@ def kernel_names(text):
     """Of the kernels in a lowered program, Mosaic's or interpreted."""
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
-    # JAX 0.10 renames a kernel that closes over refs, as only these do.
-    closing = {"global.add": "add_to_corners", "global.or": "mark_tiles", "": "write_entries"}
+    # JAX 0.10 renames a kernel that closes over refs, but its locations still have the name.
     names = [
-        name.replace("new_body", next(closing[code] for code in closing if code in call))
+        re.search("|".join(SORTING | BITSETS | BINS), call)[0] if name == "new_body" else name
         for name, call in zip(names, calls, strict=True)
     ]
     return sorted(names + re.findall(r"call @(\w+)_interpreted", text))

@@ -130,9 +130,7 @@ def test_a_torch_peer_is_held_to_our_tolerance(name):
     problem = CASES[name].problem("bfloat16")
     peer = next(other for other in problem.others.values() if isinstance(other, Torch))
     sloppy = dataclasses.replace(peer, function=lambda *inputs: 1.03 * peer.function(*inputs))
-    problem = dataclasses.replace(
-        problem, others={"right": peer, "wrong": sloppy}, group_depth=None
-    )
+    problem = dataclasses.replace(problem, others={"right": peer, "wrong": sloppy})
     with ThreadPoolExecutor() as pool:
         contest, draw = (
             measure.Contest(problem, run("bfloat16"), pool),

@@ -5,12 +5,10 @@ import math
 import hypothesis
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
-from jaxdeform._sampling.image_gradient import BySorting
 from tests import reference
 from tests.geometry import Conv, windows
 from tests.harness import (
@@ -27,11 +25,10 @@ from tests.harness import (
     xla_oracle,
 )
 from tests.routes import (
-    ATOMICS,
+    BINS,
     SORTING,
     SUMS,
     on,
-    selected,
 )
 
 
@@ -104,20 +101,8 @@ def test_a_window_as_large_as_the_image_with_80_groups(implementation):
     assert_array_equal([y, gradients["x"]], [np.broadcast_to(counts, y.shape)] * 2)
 
 
-@pytest.mark.parametrize("depth", [3, 8])
-def test_atomics_give_the_same_gradients(depth, kernels):
-    case = Aggregate((2, 5, 4, 2 * depth), (3, 3), groups=2, dtype=bf16 if depth == 8 else f32)
-    function = case.function(kernels, reproducible=False)
-    check(function, case.oracle(), case.arrays(), route=SUMS | ATOMICS)
-
-
-def test_deep_rows_are_sorted_even_where_atomics_are_allowed():
-    case = Aggregate((2, 5, 4, 32), (3, 3))
-    config = selected(case.function(None, reproducible=False), case.arrays())
-    assert isinstance(config.image_gradient, BySorting)
-
-
 @needs_gpu
 @cases(LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
-    check_large(case.function(None), case.arrays(), kernels, SUMS | SORTING)
+    route = SORTING if case is LARGE["deep"] else BINS
+    check_large(case.function(None), case.arrays(), kernels, SUMS | route)

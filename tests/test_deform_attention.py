@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient import config as image_gradient
+from jaxdeform._sampling.image_gradient.by_bitsets import config as bitsets
+from jaxdeform._sampling.image_gradient.by_sorting import config as sorting
 from jaxdeform._sampling.layouts import Sums
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.samples import Points
@@ -32,9 +33,9 @@ from tests.harness import (
     xla_oracle,
 )
 from tests.routes import (
+    BITSETS,
     SORTING,
     SUMS,
-    TILES,
     changed,
     on,
 )
@@ -100,19 +101,19 @@ DECODERS = {
 
 
 def taking(route, case):
-    """An `implementation` whose gradient to the values goes by `TILES` or by `SORTING`."""
+    """An `implementation` whose gradient to the values goes by `BITSETS` or by `SORTING`."""
     arrays, sampler = case.arrays(), LevelSampler(case.levels, case.border, True, case.counts)
     shape = 2, case.queries, case.heads, sum(case.counts), 2
     task = sampler, arrays["value"], Points(Spec(shape, f32), None)
-    if route == TILES:
-        return changed(case.function(None), arrays, image_gradient=image_gradient.by_tiles(*task))
-    by_sorting = image_gradient.by_sorting(*task, Sums(case.depth))
+    if route == BITSETS:
+        return changed(case.function(None), arrays, image_gradient=bitsets.select(*task))
+    by_sorting = sorting.select(*task, Sums(case.depth))
     return changed(case.function(None), arrays, image_gradient=by_sorting)
 
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    route = on(implementation, SUMS | (TILES if case.method == "bilinear" else SORTING))
+    route = on(implementation, SUMS | (BITSETS if case.method == "bilinear" else SORTING))
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
@@ -123,10 +124,10 @@ def test_the_sorted_route_matches_the_loop(case, kernels):
 
 def test_tiles_of_every_size_and_with_many_samples(kernels):
     case = Attention(((33, 30), (9, 7), (3, 5)), (4, 2, 3), queries=270, heads=1, depth=24)
-    in_tiles = taking(TILES, case)
+    in_tiles = taking(BITSETS, case)
     assert in_tiles.config.image_gradient.edges == (8, 4, 2)
     function = case.function(in_tiles)
-    check(function, xla_oracle(function), case.arrays(), route=SUMS | TILES)
+    check(function, xla_oracle(function), case.arrays(), route=SUMS | BITSETS)
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
@@ -223,4 +224,4 @@ def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
 @needs_gpu
 @cases(DECODERS)
 def test_large_decoders_in_tiles_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays(), taking(TILES, case), SUMS | TILES)
+    check_large(case.function(None), case.arrays(), taking(BITSETS, case), SUMS | BITSETS)

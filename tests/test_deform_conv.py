@@ -15,6 +15,7 @@ from jaxdeform._ops.deform_conv import config
 from jaxdeform._runtime.device import A100, B200, H100, Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.gather import Gather
+from jaxdeform._sampling.image_gradient import ByBins
 from tests import reference
 from tests.geometry import Conv, convs
 from tests.harness import (
@@ -32,7 +33,7 @@ from tests.harness import (
     xla_oracle,
 )
 from tests.routes import (
-    ATOMICS,
+    BINS,
     COLUMNS,
     FUSED,
     FUSED_BACKWARD,
@@ -78,9 +79,11 @@ LARGE = {
     "few-samples": Conv((2, 50, 84, 64), (3, 3), 8, strides=(2, 2)),
     "resnext": Conv((2, 25, 42, 128), (3, 3), 128, groups=32, dtype=bf16),
     "depthwise": Conv((2, 25, 42, 24), (7, 7), 24, groups=24, dtype=f16),
-    "32-bit-keys": Conv((2, 300, 301, 3), (3, 3), 16, border="caffe"),
+    "rgb": Conv((2, 300, 301, 3), (3, 3), 16, border="caffe"),
+    "32-bit-keys": Conv((2, 300, 301, 33), (1, 3), 16),
     "70000-images": Conv((70_000, 1, 1, 8), (1, 1), sigma=0.5),
 }
+BINNED = {"fused-float16", "fused-narrow", "rgb"}
 
 
 @cases(SMALL)
@@ -176,18 +179,20 @@ def large_route(name, device):
 
 
 @pytest.mark.parametrize("card", [H100, A100, B200], ids=["H100", "A100", "B200"])
-def test_only_hopper_fuses_and_only_where_there_is_enough_work(card):
+def test_hopper_fuses_where_there_is_enough_work_and_all_bin_narrow_groups(card):
     for name, case in LARGE.items():
         chosen, route = selected(case.function(None), case.types(), card), large_route(name, card)
         assert isinstance(chosen.forward, Gather) == ("fused_forward" not in route), name
         assert isinstance(chosen.backward, Gather) == ("fused_backward" not in route), name
+        assert isinstance(chosen.image_gradient, ByBins) == (name in BINNED), name
 
 
 @needs_gpu
 @pytest.mark.parametrize("name", LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     case = LARGE[name]
-    check_large(case.function(None), case.arrays(), kernels, large_route(name, device) | SORTING)
+    route = large_route(name, device) | (BINS if name in BINNED else SORTING)
+    check_large(case.function(None), case.arrays(), kernels, route)
 
 
 def test_float64_goes_through_xla():
@@ -243,29 +248,12 @@ def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
 
 
 @needs_gpu
-@pytest.mark.parametrize("reproducible", [True, False])
-def test_zeroed_outputs_stay_zeroed_in_a_loop_over_chunks(reproducible, device):
-    case, chunk = Conv((8, 32, 32, 16), (3, 3), offset_groups=2), config.Chunk(2, 1024)
-    function = functools.partial(case.function(None), reproducible=reproducible)
+@pytest.mark.parametrize(("channels", "route"), [(16, BINS), (128, SORTING)])
+def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(channels, route, device):
+    case, chunk = Conv((8, 32, 32, channels), (3, 3), offset_groups=2), config.Chunk(2, 1024)
+    function = case.function(None)
     chunked = changed(function, case.types(), device, forward_chunk=chunk, backward_chunk=chunk)
-    route = COLUMNS | (SORTING if reproducible else ATOMICS)
-    on_chunks = functools.partial(function, implementation=chunked)
-    check(on_chunks, xla_oracle(function), case.arrays(), route=route)
-
-
-@pytest.mark.parametrize("channels", [1, 40])
-def test_samples_crowded_into_few_cells(channels, implementation):
-    case = Conv((2, 9, 11, channels), (3, 3), sigma=0.2)
-    arrays = case.arrays()
-    y, x, ky, kx = np.indices((9, 11, 3, 3))
-    to_one_spot = np.stack([4.3 - (y + ky - 1), 5.5 - (x + kx - 1)], -1).reshape(1, 9, 11, 18)
-    arrays["offset"] += to_one_spot.astype(f32)
-    check(
-        case.function(implementation),
-        case.oracle(),
-        arrays,
-        route=on(implementation, COLUMNS | SORTING),
-    )
+    check(case.function(chunked), xla_oracle(function), case.arrays(), route=COLUMNS | route)
 
 
 @needs_gpu

@@ -26,6 +26,7 @@ from tests.harness import (
     with_gradients,
 )
 from tests.routes import (
+    BINS,
     COLUMNS,
     SORTING,
     on,
@@ -156,13 +157,15 @@ def test_the_hessian(implementation):
     ("shape", "dtype", "more"),
     [
         ((3, 300, 301, 3), bf16, options()),
+        ((1, 40, 41, 43, 1), f32, options(padding_mode="border")),
         ((2, 45, 81, 64), f16, options(padding_mode="border")),
         ((2, 17, 19, 21, 5), f32, options(padding_mode="reflection", align_corners=True)),
     ],
 )
 def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, more, kernels):
     arrays = inputs(shape, shape[1:-1], dtype, **more)
-    check_large(functools.partial(jd.grid_sample, **more), arrays, kernels, COLUMNS | SORTING)
+    route = COLUMNS | (BINS if shape[-1] <= 5 else SORTING)
+    check_large(functools.partial(jd.grid_sample, **more), arrays, kernels, route)
 
 
 @pytest.mark.parametrize(

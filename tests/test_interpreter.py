@@ -1,11 +1,13 @@
 """The interpreter shows the faults that the other tests count on it to show."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdeform._mosaic import grid, memory, registers
+from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp
 from tests.harness import ON_GPU
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="would go astray for real")
@@ -43,3 +45,21 @@ def test_what_no_thread_wrote_is_nan(body, first, kernels):
 def test_a_stray_access_is_an_error(body, kernels):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="A stray access"):
         run(body)
+
+
+@pytest.mark.parametrize(
+    ("distance", "wait", "races"),
+    [(1, None, True), (1, "sync", False), (32, "sync", True), (32, "barrier", False)],
+)
+def test_a_missing_barrier_is_an_error(distance, wait, races, kernels):
+    def exchange(block, warpgroup, x, out, shared):
+        thread = registers.thread_index()
+        shared_memory.store(shared, thread, memory.load(x, thread), thread >= 0)
+        {None: lambda: None, "sync": warp.sync, "barrier": shared_memory.barrier}[wait]()
+        memory.store(out, thread, shared_memory.load(shared, thread ^ distance, thread >= 0))
+
+    x, scratch = jnp.arange(128.0), [shared_memory.array(128, jnp.float32)]
+    errors = jax.errors.JaxRuntimeError, ValueError
+    with pytest.raises(errors, match="A race") if races else contextlib.nullcontext():
+        y = grid.run_blocks(exchange, (x,), jax.ShapeDtypeStruct.like(x), blocks=1, scratch=scratch)
+        np.testing.assert_array_equal(y, np.arange(128) ^ distance)

@@ -1,6 +1,7 @@
 """Every route lowers to Mosaic on this version of JAX. `tests/compile` goes on to machine code."""
 
 import pytest
+from jax.experimental.mosaic.gpu import FragmentedArray
 
 from jaxdeform._runtime.device import default_device
 from tests.programs import PROGRAMS
@@ -8,7 +9,7 @@ from tests.routes import kernel_names
 
 # Between them these have every kernel. The others differ in shapes and dtypes alone.
 QUICK = {
-    *("conv", "aggregate-atomics", "attention", "grid_sample-nearest", "depthwise-7x7"),
+    *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
     *("normalize-long", "upsample", "blocks-by-channel"),
 }
 
@@ -16,6 +17,12 @@ QUICK = {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n not in QUICK)) for n in PROGRAMS]
 )
-def test_both_passes_lower_to_mosaic_kernels(name):
+def test_both_passes_lower_to_mosaic_kernels(name, monkeypatch):
+    def checked_select(condition, a, b, select=FragmentedArray.select):
+        result = select(condition, a, b)
+        assert result.is_signed == a.is_signed, "Mosaic lost the sign of a `jnp.where`."
+        return result
+
+    monkeypatch.setattr(FragmentedArray, "select", checked_select)
     text = PROGRAMS[name].traced().lower(lowering_platforms=("cuda",)).as_text()
     assert set(kernel_names(text)) == PROGRAMS[name].route_on(default_device())

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
-from jaxdeform._mosaic import registers
+from jaxdeform._mosaic import registers, shared_memory
 from jaxdeform._mosaic.buffers import own_buffers
+from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._shapes.indexing import cdiv
@@ -27,11 +26,9 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 
 
 @dataclasses.dataclass(frozen=True)
-class Zeros:
-    """The type of an output that starts as zeros."""
-
-    shape: tuple[int, ...]
-    dtype: DTypeLike
+class Residency:
+    blocks: int  # that share a multiprocessor
+    multiprocessors: int
 
 
 def run(
@@ -46,8 +43,9 @@ def run(
     """Calls `body(thread, *inputs, outputs)` on refs, with `thread` counting through all blocks.
 
     The last block may count past `threads`. `inputs` are pytrees of arrays; `outputs` is a pytree
-    of `ShapeDtypeStruct`s or `Zeros`, and comes back as arrays. With `items_per_thread`, one real
-    thread stands for that many, unrolled, so that a short body's loads can overlap.
+    of `ShapeDtypeStruct`s, and last of any arrays to be changed in place, and comes back as arrays.
+    With `items_per_thread`, one real thread stands for that many, unrolled, so that a short body's
+    loads can overlap.
     """
 
     @functools.wraps(body)
@@ -58,6 +56,7 @@ def run(
             body(first + item * warpgroups * WARPGROUP, *refs)
 
     blocks = cdiv(threads, items_per_thread * warpgroups * WARPGROUP)
+    _check_index(blocks * items_per_thread * warpgroups * WARPGROUP)
     return run_blocks(numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups)
 
 
@@ -73,12 +72,7 @@ def run_blocks(
     """Calls `body(block, warpgroup, *inputs, outputs, *scratch)` in each block's warpgroups."""
     arrays, in_tree = jax.tree.flatten(inputs)
     types, out_tree = jax.tree.flatten(outputs)
-    largest = max(blocks * warpgroups * WARPGROUP, *(math.prod(a.shape) for a in arrays + types))
-    if largest >= 2**31:
-        raise ValueError(
-            f"One example needs an index of {largest:,}, but the kernels count to 2**31. "
-            'Split it, or pass implementation="xla".'
-        )
+    _check_index(max(blocks, *(math.prod(a.shape) for a in arrays + types)))
 
     def flat_body(block: Array, warpgroup: Array, *refs: Ref) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) : len(arrays) + len(types)]
@@ -86,11 +80,47 @@ def run_blocks(
         trees = *jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs)
         body(block, warpgroup, *trees, *shared)
 
-    if any(isinstance(t, Zeros) for t in types):
-        call = kernel_on_zeros(flat_body, body.__name__, types, blocks, warpgroups)
-    else:
-        call = kernel(flat_body, body.__name__, types, blocks, warpgroups, scratch)
+    if in_place := [t for t in types if isinstance(t, Array)]:
+        call = kernel_in_place(
+            flat_body, body.__name__, types[: -len(in_place)], blocks, warpgroups
+        )
+        return jax.tree.unflatten(out_tree, call(arrays, in_place))
+    call = kernel(flat_body, body.__name__, types, blocks, warpgroups, scratch)
     return jax.tree.unflatten(out_tree, call(*arrays))
+
+
+def run_resident(
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Any,
+    *,
+    blocks: int,
+    scratch: Sequence[Any],
+    residency: Residency,
+) -> Any:
+    """Calls `body(block, *inputs, outputs, *scratch)` in blocks of one warpgroup, so many at once.
+
+    Mosaic lets ptxas use all the registers that one block could have, and in a long kernel it does.
+    So the blocks that are to share a multiprocessor are launched as one, each with its own barrier
+    and `shared_memory.array`s, and loop over the grid.
+    """
+    launched = min(blocks, residency.multiprocessors)
+    stride = launched * residency.blocks
+
+    @functools.wraps(body)
+    def together(block: Array, warpgroup: Array, *refs: Any) -> None:
+        first, own = warpgroup * launched + block, refs[-len(scratch) :]
+
+        def run_next(i: Array, _: None) -> None:
+            body(first + i * stride, *refs[: -len(scratch)], *(ref.at[warpgroup] for ref in own))
+            shared_memory.barrier()
+
+        loop(lax.div(blocks + stride - 1 - first, stride), run_next, None)
+
+    copies = [plgpu.SMEM((residency.blocks, *array.shape), array.dtype) for array in scratch]
+    return run_blocks(
+        together, inputs, outputs, blocks=launched, warpgroups=residency.blocks, scratch=copies
+    )
 
 
 def kernel(
@@ -117,29 +147,36 @@ def kernel(
     )
 
 
-def kernel_on_zeros(
+def kernel_in_place(
     body: Callable[..., None],
     name: str,
-    types: Sequence[jax.ShapeDtypeStruct | Zeros],
+    types: Sequence[jax.ShapeDtypeStruct],
     blocks: int,
     warpgroups: int,
 ) -> Callable[..., Sequence[Array]]:
-    """`kernel`, with `Zeros` among the outputs, where they come last."""
+    """`kernel`, as a function of the inputs, and of more outputs as they are at the start."""
     mesh = plgpu.Mesh(
         grid=(blocks,), grid_names=("block",), num_threads=warpgroups, thread_name="warpgroup"
     )
 
     # On JAX 0.10 only `pl.kernel` can close over refs, and only `plgpu.kernel` takes our scratch.
-    def launch(*arrays: Array) -> list[Array]:
-        zeros = [jax.new_ref(jnp.zeros(t.shape, t.dtype)) for t in types if isinstance(t, Zeros)]
-        others = list(types[: -len(zeros)])
+    def launch(arrays: Sequence[Array], in_place: Sequence[Array]) -> list[Array]:
+        changed = list(map(jax.new_ref, in_place))
 
         def closed(*refs: Ref) -> None:
-            body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *zeros)
+            body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *changed)
 
         # XLA can fuse a kernel with slices of its operands or results, as in a loop, and then
-        # forgets that a result is also the zeros that it starts from.
-        call = pl.kernel(closed, others, mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)
-        return own_buffers([*call(*own_buffers(arrays)), *map(jax.freeze, zeros)])
+        # forgets that a result is also the array that it starts from.
+        call = pl.kernel(closed, types, mesh=mesh, name=name, compiler_params=_COMPILER_PARAMS)
+        return own_buffers([*call(*own_buffers(arrays)), *map(jax.freeze, changed)])
 
     return launch
+
+
+def _check_index(largest: int) -> None:
+    if largest >= 2**31:
+        raise ValueError(
+            f"One example needs an index of {largest:,}, but the kernels count to 2**31. "
+            'Split it, or pass implementation="xla".'
+        )

@@ -19,6 +19,11 @@ def loop(count: Index, body: Callable[[Array, T], T], state: T) -> T:
     return lax.fori_loop(0, count, lambda i, state: body(lax.optimization_barrier(i), state), state)
 
 
+def when(condition: Array, body: Callable[[], None]) -> None:
+    """`if condition: body()`, for a condition that a whole warp shares."""
+    loop(condition.astype("int32"), lambda *_: body(), None)
+
+
 def unrolled(count: int, body: Callable[[Index, T], T], state: T, unroll: int = 1) -> T:
     """`loop`, with `unroll` copies of the body, whose loads overlap. A short one is no loop."""
 

@@ -81,17 +81,14 @@ def store(
     _write("st.global" + ".cs" * streaming, ref, index, offset, where, values.astype(ref.dtype))
 
 
-def atomic_add(ref: Ref, index: Array, values: Array) -> None:
-    """ref.reshape(-1, width)[index] += values, in float32 and in no fixed order.
-
-    Before Hopper the width must be one.
-    """
-    _write("red.relaxed.gpu.global.add", ref, index, 0, index >= 0, values, word="f32")
-
-
 def atomic_or(ref: Ref, index: Array, bits: Array, where: Array) -> None:
     """ref.ravel()[index] |= bits, in the threads `where`."""
     _write("red.relaxed.gpu.global.or", ref, index, 0, where, bits)
+
+
+def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
+    """ref.ravel()[index] += amount, in the threads `where`, each of which gets what was there."""
+    return ptx.fetch_add("gpu.global", ref, index, amount, where)
 
 
 def load_row(ref: Ref, row: Array, length: int, valid: Array) -> list[Array]:
@@ -111,21 +108,11 @@ def store_row(ref: Ref, row: Array, numbers: Sequence[Array], valid: Array) -> N
 
 
 def _write(
-    instruction: str,
-    ref: Ref,
-    index: Array,
-    offset: int,
-    where: Array,
-    values: Array,
-    word: str = "b32",
+    instruction: str, ref: Ref, index: Array, offset: int, where: Array, values: Array
 ) -> None:
     def emit(ref: ir.Value, index: ir.Value, where: ir.Value, register: ir.Value) -> None:
         for access in ptx.Access.all(ref, index, offset, register.type):
-            suffix = access.suffix.replace("b32", word)
-            ptx.asm(
-                f"@$1 {instruction}{suffix} [$0], {access.placeholders(2)};",
-                operands=[access.address, *ptx.elements(where), *access.words_of(register)],
-                side_effects=True,
-            )
+            code = f"@$1 {instruction}{access.suffix} [$0], {access.placeholders(2)};"
+            ptx.run(code, access.address, *ptx.elements(where), *access.words_of(register))
 
     ptx.per_thread(emit, (ptx.Output(ref), index, where, values))

@@ -55,21 +55,23 @@ def per_thread(
 class Access:
     """One instruction's part of a thread's vector: as much as stays aligned, up to 16 bytes."""
 
-    def __init__(self, address: ir.Value, size: int, part: int) -> None:
+    def __init__(self, address: ir.Value, size: int, part: int, plane: int) -> None:
         self.bits, self.words = min(8 * size, 32), max(size // 4, 1)
         self.suffix = f".v{self.words}.b32" if self.words > 1 else f".b{self.bits}"
-        self.address = utils.getelementptr(address, [part * size], integer(8))
+        self.address = utils.getelementptr(address, [part * plane * size], integer(8))
         self._first = part * self.words
 
     @classmethod
-    def all(cls, ref: ir.Value, index: ir.Value, offset: int, register: ir.Type) -> list["Access"]:
+    def all(
+        cls, ref: ir.Value, index: ir.Value, offset: int, register: ir.Type, plane: int = 1
+    ) -> list["Access"]:
+        """A vector's parts are side by side, or each lies with the same part of a `plane` more."""
         size = _bits(register) // 8
-        address = utils.memref_ptr(ref)
+        each, address = math.gcd(size, VECTOR_BYTES), utils.memref_ptr(ref)
         for count in arith.extsi(integer(64), elements(index)[0]), mgpu.c(offset, integer(64)):
-            distance = arith.muli(count, mgpu.c(size, integer(64)))
+            distance = arith.muli(count, mgpu.c(size if plane == 1 else each, integer(64)))
             address = utils.getelementptr(address, [distance], integer(8))
-        each = math.gcd(size, VECTOR_BYTES)
-        return [cls(address, each, part) for part in range(size // each)]
+        return [cls(address, each, part, plane) for part in range(size // each)]
 
     def placeholders(self, first: int) -> str:
         """The words, as the assembly names them if the first is operand `first`."""
@@ -100,6 +102,28 @@ def asm(
     if len(results) == 1:
         return [got]
     return [llvm.extractvalue(t, got, [k]) for k, t in enumerate(results)]
+
+
+def run(code: str, *operands: ir.Value) -> None:
+    """`asm`, for its side effects alone."""
+    asm(code, operands=operands, side_effects=True)
+
+
+def fetch_add(space: str, ref: Any, index: Any, amount: Any, where: Any) -> Any:
+    """An atomic addition of int32s in global or shared memory. Other threads get zero."""
+
+    def emit(ref: ir.Value, index: ir.Value, amount: ir.Value, where: ir.Value) -> ir.Value:
+        (access,) = Access.all(ref, index, 0, amount.type)
+        address = shared_address(access.address) if "shared" in space else access.address
+        before = asm(
+            f"mov.b32 $0, 0; @$3 atom.relaxed.{space}.add.s32 $0, [$1], $2;",
+            results=[integer(32)],
+            operands=[address, *elements(amount), *elements(where)],
+            side_effects=True,
+        )
+        return to_register(before)
+
+    return per_thread(emit, (Output(ref), index, amount, where), amount.dtype)
 
 
 def shared_address(pointer: ir.Value) -> ir.Value:

@@ -1,16 +1,93 @@
-"""Accumulators in shared memory. Unlike registers, a thread can index them as it runs."""
+"""Arrays in shared memory. Unlike registers, a thread can index them as it runs."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
 
 from jaxdeform._mosaic import ptx, registers
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
+
+_ALIGNMENT, _MOSAIC_BYTES = 1024, 2048
+
+
+def array(count: int, dtype: DTypeLike, width: int | None = None) -> Any:
+    """The type of a block's `count` numbers, or vectors, for a kernel's `scratch`."""
+    return plgpu.SMEM((count, width) if width else (count,), dtype)
+
+
+def blocks_that_fit(arrays: Sequence[Any], capacity: int) -> int:
+    """How many copies of these arrays fit in so many bytes, beside what Mosaic takes."""
+    size = sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in arrays)
+    return (capacity - _ALIGNMENT * len(arrays) - _MOSAIC_BYTES) // size
+
+
+def load(ref: Ref, index: Array, where: Array) -> Array:
+    """jnp.where(where, ref[index], 0)"""
+
+    def emit(memory: ir.Value, index: ir.Value, where: ir.Value) -> ir.Value:
+        words = []
+        for access in _accesses(memory, index):
+            n = access.words
+            clear = " ".join(f"mov.b{access.bits} ${k}, 0;" for k in range(n))
+            words += ptx.asm(
+                f"{clear} @${n + 1} ld.shared{access.suffix} {access.placeholders(0)}, [${n}];",
+                results=[ptx.integer(access.bits)] * n,
+                operands=[ptx.shared_address(access.address), *ptx.elements(where)],
+                side_effects=True,
+            )
+        return vector.bitcast(_register(memory), ptx.to_register(words))
+
+    return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, *ref.shape[1:])
+
+
+def store(ref: Ref, index: Array, values: Array, where: Array) -> None:
+    """ref[index] = values, in the threads `where`."""
+
+    def emit(memory: ir.Value, index: ir.Value, where: ir.Value, register: ir.Value) -> None:
+        for access in _accesses(memory, index):
+            ptx.run(
+                f"@$1 st.shared{access.suffix} [$0], {access.placeholders(2)};",
+                *(ptx.shared_address(access.address), *ptx.elements(where)),
+                *access.words_of(register),
+            )
+
+    ptx.per_thread(emit, (ptx.Output(ref), index, where, values.astype(ref.dtype)))
+
+
+def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
+    """ref[index] += amount, in the threads `where`, each of which gets what was there."""
+    return ptx.fetch_add("cta.shared", ref, index, amount, where)
+
+
+def barrier() -> None:
+    """Waits for the warpgroup, whose accesses before this then come before those after it."""
+
+    def emit() -> None:
+        warpgroup = arith.divui(mgpu.thread_idx(), mgpu.c(WARPGROUP, ptx.integer(32)))
+        number = arith.addi(warpgroup, mgpu.c(1, warpgroup.type))  # 0 is for all warpgroups
+        ptx.run(f"bar.sync $0, {WARPGROUP};", number)
+
+    ptx.per_thread(emit, ())
+
+
+def _register(memory: ir.Value) -> ir.Type:
+    array = ir.MemRefType(memory.type)
+    return ir.VectorType.get((math.prod(array.shape[1:]),), array.element_type)
+
+
+def _accesses(memory: ir.Value, index: ir.Value) -> list[ptx.Access]:
+    """Each piece of a vector is in a plane of its own, so neighbours meet different banks."""
+    return ptx.Access.all(memory, index, 0, _register(memory), ir.MemRefType(memory.type).shape[0])
 
 
 def with_accumulators(count: int, width: int, body: Callable[[Ref], None]) -> list[Array]:

@@ -65,9 +65,6 @@ class Subwarp:
     def store(self, ref: Ref, index: Array, vector: Array, values: Array) -> None:
         memory.store(ref, self._within_row(index, vector), values)
 
-    def atomic_add(self, ref: Ref, index: Array, vector: Array, values: Array) -> None:
-        memory.atomic_add(ref, self._within_row(index, vector), values)
-
     def broadcast(self, values: T, lane: Index) -> T:
         """Gives every lane one lane's pytree of numbers."""
         if self.lanes == 1:
@@ -99,6 +96,10 @@ class Subwarp:
         sums = [self.all_reduce(total(terms)) for terms in products]
         mine = self.lane() == lane
         return [jnp.where(mine, dot + s, dot) for dot, s in zip(dots, sums, strict=True)]
+
+    def has(self, vector: Array) -> Array | bool:
+        """Whether a lane's `vector` is before the row's end."""
+        return self.vectors % self.lanes == 0 or vector < self.vectors
 
     def _within_row(self, index: Array, vector: Array) -> Array:
         return index if self.vectors % self.lanes == 0 else masked(index, vector < self.vectors)

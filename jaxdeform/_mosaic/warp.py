@@ -9,9 +9,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-from jaxdeform._mosaic import ptx
-from jaxdeform._mosaic.ptx import WARP
-from jaxdeform._shapes.indexing import Index
+from jaxdeform._mosaic import ptx, registers
+from jaxdeform._mosaic.ptx import WARP, WARPGROUP
+from jaxdeform._shapes.indexing import Index, split_index
+
+IN_A_WARPGROUP = WARPGROUP // WARP
+
+
+def index(warpgroup: Index = 0) -> Array:
+    """This warp's number, counting from the start of a warpgroup so many before its own."""
+    return warpgroup * IN_A_WARPGROUP + split_index(registers.thread_index(), WARP)[0]
+
+
+def lane() -> Array:
+    """This thread's place in its warp."""
+    return registers.thread_index() & (WARP - 1)
 
 
 def shuffle(values: Array, lane: Index, lanes: int = WARP) -> Array:
@@ -47,6 +59,65 @@ def reduce_max(counts: Array) -> Array:
         return mgpu.FragmentedArray.splat(largest, (), is_signed=True)
 
     return reduce(counts)
+
+
+def iterations(counts: Array, step: Index) -> Array:
+    """`reduce_max`, for a loop that takes `step` of each lane's count at a time."""
+    return reduce_max(split_index(jnp.maximum(counts, 0) + (step - 1), step)[0])
+
+
+def ballot(condition: Array) -> Array:
+    """The lanes where `condition` holds, as the bits of an int32."""
+    return _exchange("vote.sync.ballot.b32 $0, $1, 0xffffffff;", condition)
+
+
+def match(key: Array, bits: int | None = None) -> Array:
+    """The lanes whose key is this one's, as the bits of an int32.
+
+    The instruction takes longer the more keys differ. Where most do, say how many `bits` they have,
+    and it votes on each instead.
+    """
+    if bits is None:
+        return _exchange("match.any.sync.b32 $0, $1, 0xffffffff;", key)
+    votes = "".join(
+        f"and.b32 same, $1, {1 << bit}; setp.ne.b32 p, same, 0; "
+        "vote.sync.ballot.b32 same, p, 0xffffffff; @!p not.b32 same, same; and.b32 $0, $0, same; "
+        for bit in range(bits)
+    )
+    return _exchange(f"{{ .reg .pred p; .reg .b32 same; mov.b32 $0, -1; {votes}}}", key)
+
+
+def sync() -> None:
+    """Orders the lanes' accesses to memory before this, and those after it."""
+    ptx.per_thread(lambda: ptx.run("bar.warp.sync 0xffffffff;"), ())
+
+
+def count_before(lanes: Array) -> Array:
+    """How many of a `ballot`'s lanes come before this one."""
+    return registers.popcount(lanes & ((1 << lane()) - 1))
+
+
+def first_of(lanes: Array) -> Array:
+    """The first of a `ballot`'s lanes."""
+    return registers.popcount(~lanes & (lanes - 1))
+
+
+def prefix_sum(counts: Array) -> tuple[Array, Array]:
+    """The sum over the lanes before this one, and over all of them."""
+    before = registers.zeros(dtype=jnp.int32)
+    for bit in range(WARP.bit_length() - 1):
+        others = shuffle_xor(counts, 1 << bit)
+        counts, before = counts + others, jnp.where(lane() >> bit & 1 == 0, before, before + others)
+    return before, counts
+
+
+def _exchange(code: str, value: Array) -> Array:
+    def emit(register: ir.Value) -> ir.Value:
+        operands = ptx.elements(register)
+        word = ptx.asm(code, results=[ptx.integer(32)], operands=operands, side_effects=True)
+        return ptx.to_register(word)
+
+    return ptx.per_thread(emit, (value,), jnp.int32)
 
 
 def _shuffle(mode: str, values: Array, source: Index, lanes: int) -> Array:

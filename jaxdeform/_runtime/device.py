@@ -16,6 +16,11 @@ class Device:
         """Describes a `jax.Device`. For None it gives an H100, which Mosaic too then assumes."""
         return H100 if gpu is None else cls(_parse(gpu.compute_capability), gpu.core_count)
 
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one block may have, from the CUDA programming guide."""
+        return 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.capability, 99)
+
     def posing_as(self, capability: str) -> "Device":
         """This card, taking the routes of a compute capability such as "8.0"."""
         return dataclasses.replace(self, capability=_parse(capability))

@@ -20,6 +20,8 @@ _SAMPLES_IN_FLIGHT = 2
 _PATCH_HEIGHT = 4
 # Under this many samples a cell, as in a decoder or under a stride, few share a cache line.
 _DENSE = 4
+# For kernels so short that starting their blocks would otherwise limit them.
+SHORT_KERNEL_WARPGROUPS = 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,7 +26,6 @@ class SamplingOp(Op):
     """Operands are the image, coordinates and any weights. A subclass says what is returned."""
 
     sampler: Sampler
-    reproducible: bool
 
     linear = (0, 2)
     gathers = True

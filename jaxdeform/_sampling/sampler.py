@@ -135,8 +135,13 @@ class Sampler(abc.ABC):
         return len(self.levels[0])
 
     @property
+    def span(self) -> int:
+        """The pixels that a sample reads along each axis."""
+        return 1 + self.linear
+
+    @property
     def corners(self) -> list[Shape]:
-        return list(itertools.product(range(1 + self.linear), repeat=self.rank))
+        return list(itertools.product(range(self.span), repeat=self.rank))
 
     @property
     def pixels(self) -> int:
@@ -160,6 +165,11 @@ class Sampler(abc.ABC):
             axes = [_hold_last_pixel(axis) for axis in axes]
         firsts = (self.on_level(point, f[:-1]) for f in (self._first_pixels, self._first_cells))
         return Stencil(axes, self.corners, live, *firsts)
+
+    def coefficients(self, fractions: Sequence[Array], scale: Any) -> list[Array]:
+        """`Stencil.coefficients`, from the fractions alone. The nearest pixel needs none."""
+        factors = [(1 - fraction, fraction) for fraction in fractions]
+        return [math.prod(map(operator.getitem, factors, c), start=scale) for c in self.corners]
 
     def cells_around(self, pixel: Array) -> list[tuple[Array, Any]]:
         """The cells whose samples read a pixel, each with the number of the corner that it is.

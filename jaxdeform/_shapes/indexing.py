@@ -88,5 +88,5 @@ def pick(index: Array, bounds: Sequence[Index], values: Sequence[Any]) -> Any:
     """`values[i]` for the span `bounds[i] <= index < bounds[i + 1]`, or else the last value."""
     picked = values[0]
     for bound, value in zip(bounds[1:], values[1:], strict=False):
-        picked = jnp.where(index >= bound, value, picked)
+        picked = jnp.where(index < bound, picked + 0 * index, value)  # see `_mosaic` for the zero
     return picked

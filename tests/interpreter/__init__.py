@@ -5,10 +5,11 @@ interpreter, which gives each warpgroup a thread. In both, memory that nobody wr
 """
 
 import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp, wgmma
 from jaxdeform._runtime import lowering
-from tests.interpreter import arithmetic, hopper, lockstep
+from tests.interpreter import arithmetic, hopper, lockstep, shared
 
 
 def install(monkeypatch):
@@ -18,17 +19,20 @@ def install(monkeypatch):
     monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
 
 
-def kernel(body, name, types, blocks, warpgroups, scratch=()):
-    if scratch:
-        run = hopper.kernel(body, name, types, blocks, warpgroups, scratch)
-    else:
-        run = lockstep.kernel(body, types, blocks, warpgroups)
+def kernel(body, name, types, blocks, warpgroups, scratch):
+    if any(isinstance(item, plgpu.Barrier) for item in scratch):
+        return _named(name, hopper.kernel(body, name, types, blocks, warpgroups, scratch))
+    run = lockstep.kernel(body, types, blocks, warpgroups, scratch)
+    return _named(name, lambda *arrays: run(arrays, ()))
+
+
+def kernel_in_place(body, name, types, blocks, warpgroups):
+    return _named(name, lockstep.kernel(body, types, blocks, warpgroups, ()))
+
+
+def _named(name, run):
     run.__name__ = f"{name}_interpreted"  # which `routes.kernel_names` finds in the program
     return jax.jit(run)
-
-
-def kernel_on_zeros(*args):
-    return kernel(*args)
 
 
 def load(ref, *args, **kwargs):
@@ -40,13 +44,27 @@ def store(ref, *args, **kwargs):
 
 
 _MEANINGS = {
-    grid: (kernel, kernel_on_zeros),
-    memory: (load, store, lockstep.atomic_add, lockstep.atomic_or),
+    grid: (kernel, kernel_in_place),
+    memory: (load, store, lockstep.atomic_or, lockstep.fetch_add),
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
     ),
-    shared_memory: (lockstep.with_accumulators, lockstep.accumulate),
-    warp: (arithmetic.shuffle, arithmetic.shuffle_xor, arithmetic.reduce_max),
+    shared_memory: (
+        lockstep.with_accumulators,
+        lockstep.accumulate,
+        shared.load,
+        shared.store,
+        shared.fetch_add,
+        shared.barrier,
+    ),
+    warp: (
+        arithmetic.shuffle,
+        arithmetic.shuffle_xor,
+        arithmetic.reduce_max,
+        lockstep.ballot,
+        lockstep.match,
+        shared.sync,
+    ),
     wgmma: (hopper.join, hopper.split, hopper.with_accumulator, hopper.multiply),
 }

@@ -1,4 +1,4 @@
-"""Runs a kernel that has no barriers in NumPy, with all of its threads in step.
+"""Runs a kernel that waits on no copy or product in NumPy, with all of its threads in step.
 
 An access outside an array is an `IndexError`, even if its value is thrown away.
 """
@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from jaxdeform._mosaic.grid import Zeros
-from jaxdeform._mosaic.ptx import WARPGROUP
+from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from tests.interpreter.evaluate import access_p, evaluate
 
 
@@ -21,26 +20,39 @@ class Ref:
     shape: tuple
     dtype: np.dtype
 
+    @property
+    def at(self):
+        """`ref.at[warpgroup]`. In `shared`, each warpgroup has a copy of every ref anyway."""
+        return _Copies(Ref(self.shape[1:], self.dtype))
 
-def kernel(body, types, blocks, warpgroups):
-    def run(*arrays):
-        inputs, outputs = (
-            [Ref(a.shape, jnp.dtype(a.dtype)) for a in some] for some in (arrays, types)
+
+@dataclasses.dataclass
+class _Copies:
+    ref: Ref
+
+    def __getitem__(self, warpgroup):
+        return self.ref
+
+
+def kernel(body, types, blocks, warpgroups, scratch):
+    def run(arrays, in_place):
+        inputs, fresh, changed, shared = (
+            [Ref(a.shape, jnp.dtype(a.dtype)) for a in some]
+            for some in (arrays, types, in_place, scratch)
         )
-        jaxpr = jax.make_jaxpr(lambda *place: body(*place, *inputs, *outputs))(*np.int32([0, 0]))
+        refs = *inputs, *fresh, *changed, *shared
+        jaxpr = jax.make_jaxpr(lambda *place: body(*place, *refs))(*np.int32([0, 0]))
 
         def in_numpy(*arrays):
-            memory = dict(zip(inputs, map(np.asarray, arrays), strict=True))
-            for ref, t in zip(outputs, types, strict=True):
-                start = 0 if isinstance(t, Zeros) else poison(ref.dtype)
-                memory[ref] = np.full(ref.shape, start, ref.dtype)
+            memory = dict(zip(inputs + changed, map(np.array, arrays), strict=True))
+            memory.update({ref: np.full(ref.shape, poison(ref.dtype), ref.dtype) for ref in fresh})
             places = np.indices((blocks, warpgroups), np.int32).reshape(2, -1)
             with np.errstate(all="ignore"):
                 evaluate(jaxpr, places, memory, np.ones(blocks * warpgroups, bool))
-            return [memory[ref] for ref in outputs]
+            return [memory[ref] for ref in fresh + changed]
 
-        results = [jax.ShapeDtypeStruct(ref.shape, ref.dtype) for ref in outputs]
-        return jax.pure_callback(in_numpy, results, *arrays)
+        results = [jax.ShapeDtypeStruct(ref.shape, ref.dtype) for ref in fresh + changed]
+        return jax.pure_callback(in_numpy, results, *arrays, *in_place)
 
     return run
 
@@ -66,12 +78,47 @@ def store(ref, index, values, *, offset=0, where=None, streaming=False):
     _write(np.ndarray.__setitem__, ref, index, offset, values.astype(ref.dtype), where)
 
 
-def atomic_add(ref, index, values):
-    _write(np.add.at, ref, index, 0, values, index >= 0)
-
-
 def atomic_or(ref, index, bits, where):
     _write(np.bitwise_or.at, ref, index, 0, bits, where)
+
+
+def fetch_add(ref, index, amount, where):
+    def function(memory, active, index, amount, where):
+        rows, index, where = _locate(memory[ref], 1, index, 0, where & active)
+        return [add_in_turn(rows[:, 0], index, amount, where)]
+
+    return access_p.bind(index, amount, where, function=function, types=(jax.typeof(amount),))[0]
+
+
+def add_in_turn(numbers, index, amount, where):
+    """Threads go in a new order each time, as they may on a GPU, so no result can rest on that."""
+    amount, before = np.broadcast_to(amount, where.shape)[where], np.zeros(len(index), np.int32)
+    for i in np.random.default_rng().permutation(len(index)):
+        before[i] = numbers[index[i]]
+        numbers[index[i]] += amount[i]
+    results = np.zeros(where.shape, np.int32)
+    results[where] = before
+    return results
+
+
+def ballot(condition):
+    return _lanes(lambda warps: warps[:, None], condition)
+
+
+def match(key, bits=None):
+    key = key if bits is None else key & (2**bits - 1)
+    return _lanes(lambda warps: warps[:, None] == warps[:, :, None], key)
+
+
+def _lanes(chosen, values):
+    """As bits, from `chosen((warps, lanes, warpgroups))`, which has an axis more for them."""
+
+    def function(memory, active, values):
+        votes = chosen(values.reshape(-1, WARP, values.shape[-1]))
+        bits = (votes << np.arange(WARP, dtype=np.int32)[:, None]).sum(2, dtype=np.int32)
+        return [np.broadcast_to(bits, (len(bits), WARP, bits.shape[-1])).reshape(WARPGROUP, -1)]
+
+    return access_p.bind(values, function=function, types=(ShapedArray((WARPGROUP,), "int32"),))[0]
 
 
 def with_accumulators(count, width, body):

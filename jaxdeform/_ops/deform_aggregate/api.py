@@ -57,5 +57,5 @@ def deform_aggregate(
     checks.offset_groups(window, unpadded, offset, sampler.points)
     weights = checks.tap_weights("weights", weights, offset, window.rank)
     check_implementation(implementation)
-    op = DeformAggregate(sampler, bool(reproducible))
+    op = DeformAggregate(sampler)
     return call(op, implementation, len(batch), x, offset, weights)[0]

@@ -9,12 +9,10 @@ from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
 
 
-def select(
-    sampler: WindowSampler, x: Spec, points: Points, device: Device, reproducible: bool
-) -> Config:
+def select(sampler: WindowSampler, x: Spec, points: Points, device: Device) -> Config:
     """Queries are the output's pixels, so a block takes a patch, whose windows overlap."""
     layout = Sums(x.shape[-1])
     return Config(
         weighted_sum(sampler, x, points, query_grid=sampler.window.output),
-        image_gradient.select(sampler, x, points, layout, device, reproducible),
+        image_gradient.select(sampler, x, points, layout, device),
     )

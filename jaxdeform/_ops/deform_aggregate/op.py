@@ -28,4 +28,4 @@ class DeformAggregate(SummingOp):
         return *self.sampler.window.output, x.shape[-1]
 
     def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device, self.reproducible)
+        return select(self.sampler, x, points, device)

@@ -84,5 +84,5 @@ def deform_attention(
         )
     checks.fine_enough("locations", locations, [size for level in levels for size in level])
     sampler = LevelSampler(levels, border, method == "bilinear", counts)
-    op = DeformAttention(sampler, bool(reproducible))
+    op = DeformAttention(sampler)
     return call(op, implementation, len(batch), value, locations, weights)[0]

@@ -9,12 +9,10 @@ from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.samples import Points
 
 
-def select(
-    sampler: LevelSampler, x: Spec, points: Points, device: Device, reproducible: bool
-) -> Config:
+def select(sampler: LevelSampler, x: Spec, points: Points, device: Device) -> Config:
     """Nothing says where queries lie, so a block takes them in the order given."""
     layout = Sums(x.shape[-1])
     return Config(
         weighted_sum(sampler, x, points, query_grid=points.shape[1:2]),
-        image_gradient.select(sampler, x, points, layout, device, reproducible),
+        image_gradient.select(sampler, x, points, layout, device),
     )

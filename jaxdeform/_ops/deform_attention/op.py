@@ -30,4 +30,4 @@ class DeformAttention(SummingOp):
         return coordinates.shape[0], math.prod(x.shape[1:])
 
     def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device, self.reproducible)
+        return select(self.sampler, x, points, device)

@@ -53,8 +53,8 @@ def deform_conv(
         mmcv, detectron2 and Paddle, and "caffe" that of the 2017 layers.
       precision: of the matrix products, as in `jax.lax.dot`.
       implementation: "pallas", "xla", or None for the kernels wherever they run.
-      reproducible: False allows atomics where they are faster, so that the gradient to `x` may
-        differ in its last bits from run to run.
+      reproducible: False allows the gradient to `x` to differ in its last bits from run to run. No
+        kernel gains by that, so it changes nothing.
 
     Returns:
       `(..., *out, F)`, in the promoted dtype of `x` and `kernel`.
@@ -95,7 +95,7 @@ def deform_conv(
     precision = precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
     precision = tuple(precision) if isinstance(precision, list) else precision
     product = Product(window.taps, channels, groups, channels // group_channels, precision)
-    op = DeformConv(sampler, product, bool(reproducible))
+    op = DeformConv(sampler, product)
     return _deform_conv(op, implementation, x, offset, kernel, mask, checks.bias(bias, features))
 
 

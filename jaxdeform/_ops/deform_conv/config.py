@@ -12,11 +12,11 @@ from jaxdeform._ops.deform_conv.fused.tiling import Tiling
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.config import gather
+from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS, gather
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ImageGradient
 from jaxdeform._sampling.image_gradient import config as image_gradient
-from jaxdeform._sampling.image_gradient.buckets import scratch_per_sample
+from jaxdeform._sampling.image_gradient.by_sorting.buckets import scratch_per_sample
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._shapes.indexing import cdiv, even_part
@@ -62,7 +62,6 @@ def select(
     kernel: Spec,
     wanted: Sequence[bool],
     device: Device,
-    reproducible: bool,
 ) -> Config:
     """For an `(images, pixels, groups, depth)` input. `wanted` is as the op orders its operands."""
     _, want_offset, want_kernel, *want_mask = wanted
@@ -97,7 +96,7 @@ def select(
     return Config(
         forward,
         fused_backward(tiling, chunk.images * chunk.queries, device) if tiling else columns,
-        image_gradient.select(sampler, x, in_chunk, layout, device, reproducible),
+        image_gradient.select(sampler, x, in_chunk, layout, device),
         _chunk(x, points, column_bytes),
         chunk,
     )
@@ -149,7 +148,7 @@ def fused_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackward
         splits=min(range(1, device.multiprocessors + 1), key=time),
         # Only a narrow gradient leaves registers for the corners of both of a thread's rows.
         prefetched_rows=2 if tiling.padded_features == TILE else 1,
-        dot_warpgroups=image_gradient.SHORT_KERNEL_WARPGROUPS,
+        dot_warpgroups=SHORT_KERNEL_WARPGROUPS,
         dots_in_flight=4,  # all of them, up to 256 channels
     )
 

@@ -31,7 +31,6 @@ class DeformConv(Op):
 
     sampler: WindowSampler
     product: Product
-    reproducible: bool
 
     name = "deform_conv"
     parameters = (2,)
@@ -43,9 +42,7 @@ class DeformConv(Op):
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         x, points, kernel = jax.eval_shape(self._arrange, *operands)
-        return select(
-            self.sampler, self.product, x, points, kernel, wanted, device, self.reproducible
-        )
+        return select(self.sampler, self.product, x, points, kernel, wanted, device)
 
     def forward(self, config: Config, *operands: Array) -> list[Array]:
         (x, points, kernel), route = self._arrange(*operands), config.forward

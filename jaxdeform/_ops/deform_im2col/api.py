@@ -53,5 +53,5 @@ def deform_im2col(
     window, x = window.pad(x)
     sampler = WindowSampler.over(window, border)
     check_implementation(implementation)
-    op = DeformIm2col(sampler, bool(reproducible))
+    op = DeformIm2col(sampler)
     return call(op, implementation, len(batch), x, offset, mask)[0]

@@ -9,12 +9,10 @@ from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
 
 
-def select(
-    sampler: WindowSampler, x: Spec, points: Points, device: Device, reproducible: bool
-) -> Config:
+def select(sampler: WindowSampler, x: Spec, points: Points, device: Device) -> Config:
     """Every sample is written, with the groups of a tap side by side."""
     layout = Columns(x.shape[-2] * x.shape[-1])
     return Config(
         gather(x, layout),
-        image_gradient.select(sampler, x, points, layout, device, reproducible),
+        image_gradient.select(sampler, x, points, layout, device),
     )

@@ -28,4 +28,4 @@ class DeformIm2col(GatheringOp):
         return *coordinates.shape[:-1], self.sampler.points, x.shape[-1]
 
     def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device, self.reproducible)
+        return select(self.sampler, x, points, device)

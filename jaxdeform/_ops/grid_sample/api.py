@@ -69,7 +69,7 @@ def grid_sample(
             stacklevel=2,
         )
     sampler = GridSampler((image,), "zeros", mode == "bilinear", padding_mode, bool(align_corners))
-    return call(GridSample(sampler, bool(reproducible)), implementation, len(batch), x, grid)[0]
+    return call(GridSample(sampler), implementation, len(batch), x, grid)[0]
 
 
 def _looks_channels_first(x: Shape, output: Shape) -> bool:

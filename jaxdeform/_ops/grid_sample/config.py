@@ -9,12 +9,10 @@ from jaxdeform._sampling.positions import GridSampler
 from jaxdeform._sampling.samples import Points
 
 
-def select(
-    sampler: GridSampler, x: Spec, points: Points, device: Device, reproducible: bool
-) -> Config:
+def select(sampler: GridSampler, x: Spec, points: Points, device: Device) -> Config:
     """A query is one sample, so there is nothing to sum, and the output is its columns."""
     layout = Columns(x.shape[-1])
     return Config(
         gather(x, layout),
-        image_gradient.select(sampler, x, points, layout, device, reproducible),
+        image_gradient.select(sampler, x, points, layout, device),
     )

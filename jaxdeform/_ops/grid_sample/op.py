@@ -32,4 +32,4 @@ class GridSample(GatheringOp):
         return *coordinates.shape[:-1], x.shape[-1]
 
     def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device, self.reproducible)
+        return select(self.sampler, x, points, device)

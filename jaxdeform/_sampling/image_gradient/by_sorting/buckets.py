@@ -146,6 +146,6 @@ def sort_samples(
     out = Buckets(
         jax.ShapeDtypeStruct((count, 2 + sampler.rank * sampler.linear), jnp.int32),
         jax.ShapeDtypeStruct((max(count // segment, 1),), jnp.int32),
-        grid.Zeros((keys.buckets, 2), jnp.int32),
+        jnp.zeros((keys.buckets, 2), jnp.int32),
     )
     return run(write_entries, (points, cells, order), out)

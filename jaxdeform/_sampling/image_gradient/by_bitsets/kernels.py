@@ -29,8 +29,8 @@ from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient import bitsets
-from jaxdeform._sampling.image_gradient.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bitsets import bitsets
+from jaxdeform._sampling.image_gradient.by_bitsets.tiles import Tiles
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import coefficient
 from jaxdeform._sampling.samples import Points, Sample
@@ -43,7 +43,7 @@ _OUTSIDE = math.prod(_OWN_PIXELS)  # the accumulator of a corner that is not in 
 
 
 @dataclasses.dataclass(frozen=True)
-class ByTiles:
+class ByBitsets:
     subwarp: Subwarp  # which must cover a row at once
     edges: tuple[int, ...]  # of each level's tiles
 
@@ -63,8 +63,8 @@ class _Corner(NamedTuple):
     coefficient: Array
 
 
-def sum_by_tiles(
-    config: ByTiles, sampler: LevelSampler, like: Spec, points: Points, cotangent: Array
+def sum_by_bitsets(
+    config: ByBitsets, sampler: LevelSampler, like: Spec, points: Points, cotangent: Array
 ) -> Array:
     images, queries, groups, _ = points.shape
     tiles, subwarp, most = Tiles.of(sampler, config.edges), config.subwarp, max(sampler.points)

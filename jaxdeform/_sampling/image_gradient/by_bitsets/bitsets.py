@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._mosaic import grid, memory, registers, warp
+from jaxdeform._mosaic import memory, registers, warp
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._shapes.indexing import cdiv, pick, starts, total
@@ -16,9 +16,9 @@ _WORD_BITS = 1 << _WORD_SHIFT
 _HALVINGS = 16, 8, 4, 2, 1  # of a warp's lanes, or of a word's bits
 
 
-def empty(sets: int, numbers: int) -> grid.Zeros:
+def empty(sets: int, numbers: int) -> Array:
     """`sets` sets for the numbers below `numbers`. Each lane of a warp has a few words of each."""
-    return grid.Zeros((sets, WARP, cdiv(numbers, WARP * _WORD_BITS)), jnp.int32)
+    return jnp.zeros((sets, WARP, cdiv(numbers, WARP * _WORD_BITS)), jnp.int32)
 
 
 def insert(sets: Ref, which: Array, number: Array, where: Array) -> None:

@@ -25,7 +25,7 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient.buckets import Buckets, Keys, Sort, sort_samples
+from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets, Keys, Sort, sort_samples
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.sampler import Sampler

@@ -1,0 +1,1 @@
+"""The route for any call: XLA sorts all the samples by cell, and each pixel gathers its own."""
