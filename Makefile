@@ -9,7 +9,7 @@ CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
 COMPILE = JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: test test-all test-compile test-notebooks notebooks demo benchmark lint
+.PHONY: test test-all test-compile test-notebooks test-porting notebooks demo benchmark lint
 
 test: $(VENV)/installed
 	$(PYTEST) $(if $(CUDA),,-m 'not thorough')
@@ -28,7 +28,12 @@ test-compile: $(COMPILER)/installed
 
 test-notebooks: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet nbclient ipykernel
-	$(PYTEST) tests/test_notebooks.py
+	$(PYTEST) tests/test_notebooks.py tests/test_first_cell.py
+
+# Whole models beside their PyTorch originals. It downloads two from Hugging Face.
+test-porting: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --editable '.[torch]'
+	$(PYTEST) tests/test_ported_models.py tests/test_pretrained.py
 
 notebooks:
 	$(PYTHON) notebooks/refresh.py

@@ -148,6 +148,22 @@ def test_errors(source, change, fields, message):
         load(source, CHECKPOINTS.get(source, {}) | change, **fields)
 
 
+def test_a_kernel_in_one_dimension():
+    layer, variables = load("mmcv", {"weight": (4, 3, 5), **module("conv_offset", 10, 3, 5)})
+    assert (layer.padding, layer.modulated) == ((2,), True)
+    assert variables["params"]["kernel"].shape == (5, 3, 4)
+
+
+def test_detectron2s_sibling_is_named():
+    with pytest.raises(ValueError, match=r"'net\.0_offset\.weight' is missing"):
+        load("detectron2", {"weight": (4, 16, 3, 3)})
+
+
+def test_a_given_mask_scale_leaves_the_kernel_alone():
+    layer, variables = load("mmcv", CHECKPOINTS["mmcv"], mask_scale=2.0)
+    assert layer.mask_scale == 2 and (variables["params"]["kernel"] == 1).all()
+
+
 def test_a_wrong_prefix_shows_the_keys():
     with pytest.raises(ValueError, match=r"No key .* starts with 'neck\.'\. It has 'state_dict'"):
         jd.convert.from_torch({"state_dict": {}}, "mmcv", "neck")

@@ -15,15 +15,21 @@ from tests.test_linen_sampling import LEVELS
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
-from tests.torch_modules import BiRefNet, DCNv3, DCNv4, Packed  # noqa: E402
+from tests.torch_modules import (  # noqa: E402
+    BiRefNet,
+    DCNv3,
+    DCNv4,
+    Detectron2,
+    Packed,
+    Packed3d,
+    Torchvision,
+    randomised,
+)
 
 
 def imported(module, source, **fields):
     """Randomises `module`, and imports it from among other keys."""
-    torch.manual_seed(0)
-    for parameter in module.double().parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    model = torch.nn.ModuleDict({"layer1": module, "layer10": torch.nn.Linear(1, 1)})
+    model = torch.nn.ModuleDict({"layer1": randomised(module), "layer10": torch.nn.Linear(1, 1)})
     return jd.convert.from_torch(model.state_dict(), source, "layer1", **fields)
 
 
@@ -45,6 +51,16 @@ CONVS = {
         {"feature_group_count": 1, "padding": 0},
     ),
     "dcnv2": (Packed(8, 4, 3, 1, 1, offset_groups=2, **DCNV2), "dcnv2", {}),
+    "torchvision": (
+        Packed(8, 4, 3, 1, 1, predictor="shift"),
+        "torchvision",
+        {"rename": {"shift": "offset"}},
+    ),
+    "torchvision, two predictors": (
+        Torchvision(8, 4, mask_scale=2.0),
+        "torchvision",
+        {"rename": {"conv": "", "shift": "offset", "gate": "mask"}, "mask_scale": 2.0},
+    ),
     "birefnet": (BiRefNet(8, 4, 3), "birefnet", {}),
     "birefnet 1x1": (BiRefNet(8, 4, 1), "birefnet", {}),
 }
@@ -71,7 +87,24 @@ def test_convolutions(case):
     layer, variables = imported(module, source, **fields)
     want = module(*(tensor(a).permute(0, 3, 1, 2) for a in arrays)).permute(0, 2, 3, 1)
     assert_close(jax.jit(layer.apply)(variables, *arrays), want.detach().numpy(), 1e-5)
-    assert layer.border == ("zeros" if source == "birefnet" else "mmcv")
+    assert layer.border == ("zeros" if source in ("birefnet", "torchvision") else "mmcv")
+
+
+@pytest.mark.parametrize(("offset_groups", "modulated"), [(1, False), (2, True)])
+def test_detectron2(offset_groups, modulated):
+    module, x = randomised(Detectron2(8, 2, offset_groups, modulated)), normal(0, (2, 6, 8, 8))
+    state_dict = module.state_dict(prefix="res3.0.")
+    layer, variables = jd.convert.from_torch(state_dict, "detectron2", "res3.0.conv2", strides=2)
+    want = module.convolve(tensor(x).movedim(-1, 1)).movedim(1, -1)
+    assert_close(jax.jit(layer.apply)(variables, x), want.detach().numpy(), 1e-5)
+    assert layer.border == "mmcv"
+
+
+def test_a_kernel_in_three_dimensions():
+    module, x = Packed3d(4, 2, (3, 1, 5)), normal(0, (2, 4, 5, 6, 4))
+    layer, variables = imported(module, "mmcv")
+    want = module(tensor(x).movedim(-1, 1)).movedim(1, -1)
+    assert_close(jax.jit(layer.apply)(variables, x), want.detach().numpy(), 1e-5)
 
 
 @cases(BLOCKS)

@@ -7,6 +7,7 @@ import pytest
 
 from notebooks.refresh import HERE, refreshed
 from tests.harness import ON_GPU
+from tests.test_pretrained import require_model
 
 NOTEBOOKS = sorted(HERE.glob("*.ipynb"))
 # What overrides a notebook's parameters, what it must print, and how many pictures it draws.
@@ -24,28 +25,6 @@ def test_the_first_cell_is_the_shared_one(path):
     assert path.read_text() == refreshed(path), "run `make notebooks`"
 
 
-def test_the_first_cell_asks_for_a_url_outside_a_checkout(tmp_path, monkeypatch):
-    (tmp_path / "content").mkdir()
-    monkeypatch.chdir(tmp_path / "content")
-    code = re.sub(r"(?m)^REPOSITORY = .*", 'REPOSITORY = ""', (HERE / "first_cell.py").read_text())
-    with pytest.raises(RuntimeError, match="Set REPOSITORY"):
-        exec(code, {})
-
-
-def require_the_resnet():
-    """Skips where the model cannot be had, except in CI, where that is a failure."""
-    for package in ("torch", "timm", "transformers"):
-        pytest.importorskip(package)
-    import huggingface_hub
-
-    try:
-        huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download the model: {error}")
-
-
 @pytest.mark.thorough
 @notebooks
 def test_notebook(path, monkeypatch):
@@ -55,7 +34,8 @@ def test_notebook(path, monkeypatch):
     import nbformat
 
     if path.stem == "3_porting":
-        require_the_resnet()
+        pytest.importorskip("transformers")
+        require_model("timm/resnet18.a1_in1k")
     overrides, printed, pictures = SMALL[path.stem]
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:

@@ -56,6 +56,76 @@ def test_make_deformable_refuses_what_would_change_the_output(conv, variables, f
         make_deformable(conv, variables, **fields)
 
 
+class Net(nnx.Module):
+    def __init__(self, rngs):
+        def conv(size):
+            return nnx.Conv(4, 4, size, bias_init=nnx.initializers.ones, rngs=rngs)
+
+        self.stem, self.point = conv((3, 3)), conv((1, 1))
+        self.body = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), conv((1, 3)), self.stem)
+        self.pair = nnx.data((conv((3, 3)), jd.nnx.DeformConv(4, 4, (3, 1), rngs=rngs)))
+        self.pair[0].kernel = self.stem.kernel
+
+    def __call__(self, x):
+        return self.pair[1](self.pair[0](self.body(self.point(self.stem(x)))))
+
+
+@pytest.fixture(scope="module")
+def net():
+    return nnx.jit(lambda: Net(nnx.Rngs(0)))()
+
+
+def deformable(model):
+    return {path for path, m in nnx.iter_modules(model) if isinstance(m, jd.nnx.DeformConv)}
+
+
+@pytest.mark.parametrize("fields", [{}, {"mask_scale": 1.0, "offset_groups": 2}])
+def test_a_model_made_deformable_keeps_its_output(net, fields):
+    copy = make_deformable(net, **fields)
+    assert deformable(copy) == {
+        ("body", "layers", 1),
+        ("body", "layers", 2),
+        ("pair", 0),
+        ("pair", 1),
+    }
+    assert deformable(net) == {("pair", 1)} and copy.stem is copy.body.layers[2]
+    assert all(getattr(copy.stem, name) == value for name, value in fields.items())
+    assert_close(*nnx.jit(lambda copy, net: (copy(X), net(X)))(copy, net), 1e-5)
+
+
+def test_the_copy_keeps_its_ties_and_shares_nothing(net):
+    copy = make_deformable(net)
+    assert copy.stem.kernel is copy.pair[0].kernel
+    copy.stem.bias[...] += 1
+    copy.point.bias[...] += 1
+    assert net.stem.bias[...].tolist() == net.point.bias[...].tolist() == [1] * 4
+
+
+def test_where_picks_by_path_or_by_layer(net):
+    for where in (nnx.PathContains("point"), lambda path, conv: conv.kernel_size == (1, 1)):
+        assert deformable(make_deformable(net, where=where)) == {("point",), ("pair", 1)}
+    assert deformable(make_deformable(net.point, where=lambda path, conv: True)) == {()}
+
+
+def test_what_cannot_be_done_to_a_model_is_named(net):
+    class Doubled(nnx.Conv):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    with pytest.raises(ValueError, match=r"picks none of the model's 4 .*\('point',\)"):
+        make_deformable(net, where=nnx.PathContains("offset"))
+    with pytest.raises(ValueError, match=r"at \('body', 'layers', 1\) .* offset_groups"):
+        make_deformable(net, offset_groups=3)
+    with pytest.raises(ValueError, match="Doubled has a __call__ of its own"):
+        make_deformable(nnx.eval_shape(lambda: nnx.List([Doubled(4, 4, 3, rngs=nnx.Rngs(0))])))
+    with pytest.raises(ValueError, match="only the shapes of its weights"):
+        make_deformable(nnx.eval_shape(lambda: net))
+    with pytest.raises(TypeError, match="where must be a function"):
+        make_deformable(net, where="stem")
+    with pytest.raises(TypeError, match="where is for an NNX model"):
+        make_deformable(nn.Conv(4, (3,)), {"params": {}}, where=nnx.PathContains("stem"))
+
+
 class Model(nnx.Module):
     def __init__(self, rngs):
         self.stack = nnx.List([jd.nnx.DeformConv(4, 4, (1,), rngs=rngs)])

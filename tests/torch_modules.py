@@ -9,7 +9,7 @@ import math
 import torch
 from torch import nn
 from torch.nn import functional
-from torchvision.ops import deform_conv2d
+from torchvision.ops import DeformConv2d, deform_conv2d
 
 
 class Packed(nn.Conv2d):
@@ -122,3 +122,83 @@ class DCNv4(Block):
         offset, weights = packed.split([2 * taps, taps], -1)
         y = self.aggregate(value, offset.unflatten(-1, (taps, 2)), weights)
         return self.output_proj(self.blend(y, value, y))
+
+
+class Packed3d(nn.Conv3d):
+    """mmcv's form in three dimensions, where a tap moves by (dz, dy, dx). It keeps the size."""
+
+    def __init__(self, inputs, outputs, size):
+        padding = [n // 2 for n in size]
+        super().__init__(inputs, outputs, size, padding=padding)
+        self.conv_offset = nn.Conv3d(inputs, 4 * math.prod(size), size, padding=padding)
+
+    def forward(self, x):
+        taps = list(itertools.product(*map(range, self.kernel_size)))
+        offsets, logits = self.conv_offset(x).movedim(1, -1).split([3 * len(taps), len(taps)], -1)
+        voxels = torch.stack(torch.meshgrid(*map(torch.arange, x.shape[2:]), indexing="ij"), -1)
+        y = self.bias[:, None, None, None]
+        for k, tap in enumerate(taps):
+            moved = torch.tensor(tap) - torch.tensor(self.padding) + offsets[..., 3 * k : 3 * k + 3]
+            grid = (2 * (voxels + moved) + 1) / torch.tensor(x.shape[2:]) - 1
+            samples = functional.grid_sample(x, grid.flip(-1), align_corners=False)
+            samples = samples * logits[:, None, ..., k].sigmoid()
+            y = y + torch.einsum("nc...,fc->nf...", samples, self.weight[..., *tap])
+        return y
+
+
+class Detectron2(nn.Module):
+    """The middle of its deformable bottleneck. The norm is the convolution's own child."""
+
+    def __init__(self, channels, stride=1, offset_groups=1, modulated=True):
+        super().__init__()
+        self.pairs = 18 * offset_groups
+        self.conv2_offset = nn.Conv2d(channels, self.pairs // 2 * (2 + modulated), 3, stride, 1)
+        self.conv2 = DeformConv2d(channels, channels, 3, stride, 1, bias=False)
+        self.conv2.norm = nn.BatchNorm2d(channels)
+
+    def convolve(self, x):
+        offset, logits = self.conv2_offset(x).tensor_split([self.pairs], 1)
+        return self.conv2(x, offset, logits.sigmoid() if logits.numel() else None)
+
+    def forward(self, x):
+        return self.conv2.norm(self.convolve(x))
+
+
+class Torchvision(nn.Module):
+    """torchvision's module, with a convolution for its offsets and one for its mask."""
+
+    def __init__(self, inputs, outputs, mask_scale=1.0):
+        super().__init__()
+        self.conv, self.mask_scale = DeformConv2d(inputs, outputs, 3, padding=1), mask_scale
+        self.shift, self.gate = (nn.Conv2d(inputs, n, 3, padding=1) for n in (36, 18))
+
+    def forward(self, x):
+        return self.conv(x, self.shift(x), self.mask_scale * self.gate(x).sigmoid())
+
+
+class Alignment(DeformConv2d):
+    """BasicVSR++'s: half of the groups follow each flow, and a stack predicts what they add."""
+
+    def __init__(self, channels, groups):
+        super().__init__(2 * channels, channels, 3, padding=1)
+        widths = [3 * channels + 4, channels, channels, channels, 27 * groups]
+        convs = [nn.Conv2d(*pair, 3, padding=1) for pair in itertools.pairwise(widths)]
+        stack = [layer for conv in convs for layer in (conv, nn.LeakyReLU(0.1))]
+        self.conv_offset, self.samples = nn.Sequential(*stack[:-1]), 9 * groups
+
+    def forward(self, x, features, *flows):
+        predicted = self.conv_offset(torch.cat([features, *flows], 1))
+        residue, logits = predicted.tensor_split([2 * self.samples], 1)
+        base = torch.cat([flow[:, [1, 0] * (self.samples // 2)] for flow in flows], 1)
+        return super().forward(x, base + 10 * residue.tanh(), logits.sigmoid())
+
+
+def randomised(module, std=0.3):
+    """In float64 and for inference, with running statistics that are far from their start."""
+    torch.manual_seed(0)
+    for name, tensor in module.double().eval().state_dict().items():
+        if name.endswith("running_var"):
+            tensor.uniform_(0.5, 2)
+        elif tensor.is_floating_point() and not name.endswith("points_scale"):
+            tensor.normal_(std=std)
+    return module

@@ -1,7 +1,8 @@
 """PyTorch checkpoints and signatures. Nothing here imports torch."""
 
 from jaxdeform.convert._from_torch import from_torch
+from jaxdeform.convert._load import load
 from jaxdeform.convert._to_nnx import to_nnx
 from jaxdeform.convert._torchvision import deform_conv2d
 
-__all__ = ["deform_conv2d", "from_torch", "to_nnx"]
+__all__ = ["deform_conv2d", "from_torch", "load", "to_nnx"]

@@ -1,74 +1,59 @@
-"""One module's entries in a state dict. Every error names a key."""
+"""One module's entries in a state dict, from whose shapes `from_torch` works out a layer."""
 
-import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdeform._shapes.indexing import Shape
+from jaxdeform.convert._state_dict import WHY_WRAPPED, WRAPPERS, StateDict, some
+from jaxdeform.convert._weights import Weight, qualified
 
 Fields = dict[str, Any]
 
-# What `DataParallel` and `torch.compile` add to the keys of the modules that they wrap.
-_WRAPPERS = r"(?:module\.|_orig_mod\.)*"
-
 
 class Checkpoint:
-    def __init__(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        self._prefix = prefix.removesuffix(".") + "." if prefix else ""
-        self._state_dict = state_dict
-        self._names = [key for key in state_dict if isinstance(key, str)]
-        self._keys = [
-            name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix)
-        ]
+    def __init__(self, state_dict: StateDict, prefix: str) -> None:
+        self._state_dict, self._module = state_dict, prefix.removesuffix(".")
+        self._prefix = qualified(self._module, "")
+        names = [name for name in state_dict.names if name.startswith(self._prefix)]
+        self._keys = [name.removeprefix(self._prefix) for name in names]
         self._loaded: dict[str, Any] = {}
         # A key that is no string is under no prefix, but it is part of the whole.
-        self._unread = {self._prefix + key for key in self._keys} if prefix else set(state_dict)
+        self._unread = set(names if prefix else state_dict.originals)
         if not self._keys:
             raise ValueError(
                 f"No key of state_dict starts with {self._prefix!r}.{self._wrapper_hint()} It has "
-                f"{_some(state_dict)}."
+                f"{some(state_dict.originals)}."
             )
 
     def has(self, *stems: str) -> bool:
         """Whether any key starts with one of these."""
         return any(key.startswith(stems) for key in self._keys)
 
-    def shape(self, key: str, axes: int) -> Shape:
+    def shape(self, key: str, *axes: int) -> Shape:
+        """The shape of an entry, which must have one of these numbers of axes."""
         shape = tuple(np.shape(self._entry(key)))
-        if len(shape) != axes or 0 in shape:
-            raise self.misshapen(key, f"it should have {axes} axes, none of them empty")
+        if len(shape) not in axes or 0 in shape:
+            counts = " or ".join(map(str, axes))
+            raise self.misshapen(key, f"it should have {counts} axes, none of them empty")
         return shape
 
     def array(self, key: str, shape: Shape) -> np.ndarray:
-        """Reads an entry into float64, which holds every dtype's values."""
         value = self._entry(key)
         if tuple(np.shape(value)) != shape:
             raise self.misshapen(key, f"the layer needs {shape}")
-        self._unread.discard(self._prefix + key)
-        if hasattr(value, "detach"):  # a tensor, which NumPy cannot read in bfloat16 or on a GPU
-            self._check_floating(key, value.dtype, value.is_floating_point())
-            with self._naming(key):
-                return value.detach().cpu().double().numpy().copy()
-        value = np.asarray(value)
-        self._check_floating(key, value.dtype, jnp.issubdtype(value.dtype, jnp.floating))
-        return value.astype(np.float64)
+        self._unread.discard(self._name(key))
+        return self._state_dict.floats(self._name(key), value)
 
-    def module(self, stem: str, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
-        """Flax parameters of these shapes, from the keys `{stem}weight` and `{stem}bias`."""
-        params = {}
-        for name, shape in shapes.items():
-            if name == "kernel":
-                *window, inputs, outputs = shape
-                weight = self.array(f"{stem}weight", (outputs, inputs, *window))
-                params[name] = np.moveaxis(weight, (0, 1), (-1, -2))
-            else:
-                params[name] = self.array(stem + ("bias" if name == "bias" else "weight"), shape)
-        return params
+    def read(self, weight: Weight) -> np.ndarray:
+        return weight.convert(*(self.array(key, shape) for key, shape in weight.entries.items()))
+
+    def leave(self, stem: str) -> None:
+        """Leaves the keys that start with `stem` to another layer."""
+        self._unread -= {self._name(key) for key in self._keys if key.startswith(stem)}
 
     def settle(
         self, key: str, fits: Callable[..., bool], fields: Fields, **choices: Iterable[Any]
@@ -93,55 +78,35 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         if self._unread:
-            raise ValueError(f"The layer has no place for {_some(sorted(self._unread, key=str))}.")
+            raise ValueError(f"The layer has no place for {some(sorted(self._unread, key=str))}.")
+
+    def described(self, key: str) -> str:
+        shape = tuple(np.shape(self._entry(key)))
+        return f"{self._state_dict.label(self._name(key))} has shape {shape}"
 
     def misshapen(self, key: str, reason: str) -> ValueError:
-        shape = tuple(np.shape(self._entry(key)))
-        return ValueError(f"{self._prefix + key!r} has shape {shape}, but {reason}.")
+        return ValueError(f"{self.described(key)}, but {reason}.")
+
+    def _name(self, key: str) -> str:
+        return qualified(self._module, key)
 
     def _entry(self, key: str) -> Any:
         """Fetches an entry once, and only when it is needed: the mapping may be a lazy file."""
-        if key not in self._keys:
+        if self._name(key) not in self._state_dict:
             raise ValueError(
-                f"{self._prefix + key!r} is missing. Are source and prefix right?"
-                f"{self._wrapper_hint()} Under the prefix, state_dict has {_some(self._keys)}."
+                f"{self._name(key)!r} is missing. Are source and prefix right?"
+                f"{self._wrapper_hint()} Under the prefix, state_dict has {some(self._keys)}."
             )
         if key not in self._loaded:
-            with self._naming(key):
-                value = self._state_dict[self._prefix + key]
-                self._loaded[key] = value if hasattr(value, "shape") else np.asarray(value)
+            self._loaded[key] = self._state_dict.fetch(self._name(key))
         return self._loaded[key]
-
-    def _check_floating(self, key: str, dtype: Any, is_floating: bool) -> None:
-        if not is_floating:
-            raise ValueError(
-                f"{self._prefix + key!r} has dtype {dtype}, but weights must be floating-point. "
-                "Dequantise a quantised checkpoint first, and save bfloat16 as float32 for NumPy."
-            )
-
-    @contextlib.contextmanager
-    def _naming(self, key: str) -> Iterator[None]:
-        """Adds the key to an error from the library that holds the entry."""
-        try:
-            yield
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(f"{self._prefix + key!r} cannot be read: {error}") from error
 
     def _wrapper_hint(self) -> str:
         """Suggests a prefix that the keys do have, and that differs from ours only by wrappers."""
         stems = re.findall(r"[^.]*\.", self._prefix)
-        stems = [re.escape(stem) for stem in stems if not re.fullmatch(_WRAPPERS, stem)]
-        pattern = re.compile(_WRAPPERS.join(["", *stems, ""]))
-        found = [match[0] for match in map(pattern.match, self._names) if match]
+        stems = [re.escape(stem) for stem in stems if not re.fullmatch(WRAPPERS, stem)]
+        pattern = re.compile(WRAPPERS.join(["", *stems, ""]))
+        found = [match[0] for match in map(pattern.match, self._state_dict.names) if match]
         if not found or self._prefix in found:
             return ""
-        return (
-            f" Try prefix={found[0].removesuffix('.')!r}: DataParallel adds 'module.' to keys, and "
-            "torch.compile adds '_orig_mod.'."
-        )
-
-
-def _some(keys: Iterable[Any], most: int = 12) -> str:
-    names = list(map(repr, keys))
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest if names else "no keys"
+        return f" Try prefix={found[0].removesuffix('.')!r}: {WHY_WRAPPED}"

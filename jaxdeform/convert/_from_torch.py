@@ -1,22 +1,28 @@
 """A layer and its weights, from a PyTorch state dict."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
+from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import plain
 from jaxdeform.convert._checkpoint import Checkpoint
-from jaxdeform.convert._sources import READERS
-
-Source = Literal["mmcv", "dcnv2", "birefnet", "dcnv3", "dcnv4", "transformers"]
+from jaxdeform.convert._sources import SOURCES, SourceName
+from jaxdeform.convert._state_dict import Rename, StateDict
+from jaxdeform.convert._weights import Weights, nested, standard
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], source: Source, prefix: str = "", **fields: Any
+    state_dict: Mapping[str, Any],
+    source: SourceName,
+    prefix: str = "",
+    *,
+    rename: Rename = None,
+    **fields: Any,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A linen layer and its variables, from the weights of one PyTorch module.
 
@@ -26,9 +32,11 @@ def from_torch(
 
     Args:
       state_dict: names, and arrays or tensors in torch's layouts, such as `(F, C, *window)`.
-      source: for a `DeformConv`, "mmcv" (also BasicSR), "dcnv2" (CenterNet) or "birefnet"; "dcnv3"
-        or "dcnv4"; or "transformers", for the attention of Deformable DETR, RT-DETR and D-FINE.
+      source: for a `DeformConv` in one to three dimensions, "mmcv" (also BasicSR), "dcnv2"
+        (CenterNet), "birefnet", "detectron2" or "torchvision"; "dcnv3" or "dcnv4"; or
+        "transformers", for the attention of Deformable DETR, RT-DETR, D-FINE and Mask2Former.
       prefix: the module's name within the state dict, such as "backbone.layer4.0.conv2".
+      rename: changes the keys first, as in `load`. `prefix` refers to the new names.
       **fields: of the layer. They override what would be inferred.
 
     Returns:
@@ -47,16 +55,18 @@ def from_torch(
       >>> layer.apply(variables, jnp.ones((1, 10, 10, 8))).shape, layer.padding, layer.mask_scale
       ((1, 5, 5, 16), (1, 1), 1.0)
     """
-    checks.one_of("source", source, list(READERS))
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            "state_dict must map names to arrays, as module.state_dict() does, but it is a "
-            f"{type(state_dict).__name__}."
-        )
+    checks.one_of("source", source, list(SOURCES))
+    entries = StateDict(state_dict, rename)
     if prefix and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'layer4.0', but it is {prefix!r}.")
     fields = {name: plain(value) for name, value in fields.items()}
-    checkpoint = Checkpoint(state_dict, prefix)
-    layer, params = READERS[source](checkpoint, fields)
+    checkpoint = Checkpoint(entries, prefix or "")
+    layer, channels = SOURCES[source].infer(checkpoint, fields)
+    weights: Weights = {}
+    for path, shape in flatten_dict(parameter_shapes(layer, *channels)).items():
+        weights |= nested(".".join(path[:-1]), {path: standard(path[-1], shape)})
+    weights = SOURCES[source].arrange(layer, weights, checkpoint.has)
+    arrays = {path: checkpoint.read(weight) for path, weight in weights.items()}
     checkpoint.check_all_read()
-    return layer, {"params": jax.tree.map(lambda a: jnp.asarray(a, layer.param_dtype), params)}
+    params = {path: jnp.asarray(array, layer.param_dtype) for path, array in arrays.items()}
+    return layer, {"params": unflatten_dict(params)}

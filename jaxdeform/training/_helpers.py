@@ -1,87 +1,21 @@
-"""Starting from a plain convolution, slowing the offsets down, and following optical flow."""
+"""Slowing the offsets down, and following optical flow."""
 
 import math
 import re
-import sys
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform import linen
-from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.window import window_size
-from jaxdeform.convert import to_nnx
 
-if TYPE_CHECKING:
-    from flax import nnx
-
-_CONV_FIELDS = (
-    *("strides", "padding", "kernel_dilation", "feature_group_count", "use_bias"),
-    *("dtype", "param_dtype", "precision"),
-)
 _PREDICTOR = re.compile(r"(^|/)(offset|offset_mask|sampling_offsets)/(kernel|bias)(/|$)")
-
-
-def make_deformable(
-    conv: "nn.Conv | nnx.Conv", variables: Mapping[str, Any] | None = None, **fields: Any
-) -> Any:
-    """A `DeformConv` that gives the same output as a trained Flax `Conv`, until it is trained.
-
-    Args:
-      conv: a linen or NNX convolution, from `(..., *image, C)` to `(..., *out, F)`.
-      variables: a linen convolution's `{"params": ...}`.
-      **fields: those that `Conv` lacks, such as `offset_groups`. A fresh mask is `mask_scale / 2`,
-        so with another scale than 2 the kernel is divided by that.
-
-    Returns:
-      For linen, the layer and its variables. For NNX, the layer.
-
-    Example:
-      >>> conv, x = nnx.Conv(4, 8, (3, 3), 2, rngs=nnx.Rngs(0)), jnp.ones((1, 6, 6, 4))
-      >>> layer = jd.training.make_deformable(conv, offset_groups=2)
-      >>> bool(jnp.allclose(layer(x), conv(x), atol=1e-2))
-      True
-    """
-    nnx = sys.modules.get("flax.nnx")  # whoever holds an NNX layer has imported it
-    if nnx and isinstance(conv, nnx.Conv) and variables is None:
-        params = nnx.to_pure_dict(nnx.state(conv, nnx.Param))
-        return to_nnx(*_deformable(conv, conv.out_features, params, fields))
-    if isinstance(conv, nn.Conv) and variables is not None and "params" in variables:
-        return _deformable(conv, conv.features, nn.unbox(variables["params"]), fields)
-    raise TypeError(
-        'make_deformable takes an NNX Conv alone, or a linen Conv and its {"params": ...}, '
-        f"but got {type(conv)} and {'no variables' if variables is None else list(variables)}."
-    )
-
-
-def _deformable(
-    conv: Any, features: int, params: Mapping[str, Any], fields: dict[str, Any]
-) -> tuple[linen.DeformConv, dict[str, Any]]:
-    lacking = {
-        "input_dilation": any(step != 1 for step in jax.tree.leaves(plain(conv.input_dilation))),
-        "mask": conv.mask is not None,
-        "conv_general_dilated": conv.conv_general_dilated not in (None, lax.conv_general_dilated),
-    }
-    if used := [name for name in lacking if lacking[name]]:
-        raise ValueError(f"conv sets {' and '.join(used)}, which DeformConv does not have.")
-    size = plain(conv.kernel_size)
-    size = size if isinstance(size, Sequence) else (size,)
-    shared = {name: getattr(conv, name) for name in _CONV_FIELDS}
-    layer = linen.DeformConv(features, size, **shared, **fields)
-    kernel = params["kernel"]
-    channels = kernel.shape[-2] * layer.feature_group_count
-    shapes = parameter_shapes(layer, channels, features, channels)["offset"]
-    offset = {name: jnp.zeros(shape, layer.param_dtype) for name, shape in shapes.items()}
-    kernel = kernel / (layer.mask_scale / 2) if layer.modulated else kernel
-    return layer, {"params": {**params, "kernel": kernel, "offset": offset}}
 
 
 def scale_offset_updates(factor: float) -> optax.GradientTransformation:
