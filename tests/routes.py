@@ -6,6 +6,7 @@ import re
 from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Kernels
 from jaxdeform._runtime.routes import configs
+from jaxdeform._sampling.image_gradient import ByBins, ByBitsets
 
 COLUMNS = {"gather_columns", "gather_gradients"}
 FUSED = {"fused_forward", "fused_backward", "sum_dots"}
@@ -34,6 +35,14 @@ def selected(function, arrays, device=H100):
     return config
 
 
+def to_image(function, arrays):
+    """The kernels of the route that `select` names for the image's gradient, where any will do."""
+    config = selected(function, arrays).image_gradient
+    if isinstance(config, ByBins):
+        return BINS if config.tiles.halo and config.tiles.count > 1 else ONE_BIN
+    return BITSETS if isinstance(config, ByBitsets) else SORTING
+
+
 def changed(function, arrays, device=H100, **fields):
     """An `implementation` with the selected `Config`, but for these fields."""
     return Kernels(config=dataclasses.replace(selected(function, arrays, device), **fields))
@@ -43,9 +52,11 @@ def kernel_names(text):
     """Of the kernels in a lowered program, Mosaic's or interpreted."""
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
-    # JAX 0.10 renames a kernel that closes over refs, but its locations still have the name.
+    # JAX 0.10 renames a kernel that changes an array in place. Its code or its types tell which.
+    telling = {"global.or": "mark_tiles", "match.any": "rank_samples", "atom.": "plan_bins"}
+    telling |= {"x2xi32>": "write_entries", "": "sum_seams"}
     names = [
-        re.search("|".join(SORTING | BITSETS | BINS), call)[0] if name == "new_body" else name
+        name.replace("new_body", next(telling[code] for code in telling if code in call))
         for name, call in zip(names, calls, strict=True)
     ]
     return sorted(names + re.findall(r"call @(\w+)_interpreted", text))

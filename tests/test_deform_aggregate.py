@@ -29,6 +29,7 @@ from tests.routes import (
     SORTING,
     SUMS,
     on,
+    to_image,
 )
 
 
@@ -74,7 +75,7 @@ LARGE = {
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    route = on(implementation, SUMS | SORTING)
+    route = on(implementation, SUMS | to_image(case.function(None), case.arrays()))
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 

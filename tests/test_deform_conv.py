@@ -27,6 +27,7 @@ from tests.harness import (
     f16,
     f32,
     needs_gpu,
+    thorough,
     torch_oracle,
     wide,
     with_gradients,
@@ -38,11 +39,13 @@ from tests.routes import (
     FUSED,
     FUSED_BACKWARD,
     FUSED_FORWARD,
+    ONE_BIN,
     SORTING,
     changed,
     kernel_names,
     on,
     selected,
+    to_image,
 )
 
 SMALL = {
@@ -88,13 +91,13 @@ BINNED = {"fused-float16", "fused-narrow", "rgb"}
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    route = on(implementation, COLUMNS | SORTING)
+    route = on(implementation, COLUMNS | to_image(case.function(None), case.types()))
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
 @hypothesis.given(case=convs())
 def test_any_geometry_matches_the_loop(case, implementation):
-    route = on(implementation, COLUMNS | SORTING)
+    route = on(implementation, COLUMNS | to_image(case.function(None), case.types()))
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
@@ -109,7 +112,7 @@ def test_im2col_matches_the_loop(case, implementation):
         implementation=implementation,
     )
     oracle = case.oracle(reference.im2col, size=case.size)
-    check(function, oracle, arrays, route=on(implementation, COLUMNS | SORTING))
+    check(function, oracle, arrays, route=on(implementation, COLUMNS | to_image(function, arrays)))
 
 
 @pytest.fixture
@@ -127,14 +130,18 @@ def fused(kernels, device):
             # On a small card, a block gets several tiles of pixels.
             pixels = images * math.prod(case.out)
             more["backward"] = config.fused_backward(tiling, pixels, Device((9, 0), 4))
-        route = SORTING | (FUSED if tiling.one_group_a_step else FUSED_FORWARD)
+        route = FUSED if tiling.one_group_a_step else FUSED_FORWARD
+        route = route | to_image(case.function(None), types)
         return case.function(changed(case.function(None), types, **more)), route
 
     return on_fused_kernels
 
 
-@cases(SMALL_FUSED)
-def test_fused_kernels_match_the_loop(case, fused):
+@pytest.mark.parametrize(
+    "name", ["narrow-groups", "wide", *map(thorough, ["ragged", "merged-groups"])]
+)
+def test_fused_kernels_match_the_loop(name, fused):
+    case = SMALL_FUSED[name]
     function, route = fused(case)
     check(function, case.oracle(), case.arrays(), route=route)
 
@@ -230,7 +237,7 @@ def test_matches_torchvision(sigma, implementation):
 def test_chunks_give_the_whole(images, chunk, kernels):
     case = Conv((images, 5, 7, 4), (3, 3))
     chunked = changed(case.function(None), case.types(), forward_chunk=chunk, backward_chunk=chunk)
-    check(case.function(chunked), case.oracle(), case.arrays(), route=COLUMNS | SORTING)
+    check(case.function(chunked), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
 
 
 @pytest.mark.parametrize(

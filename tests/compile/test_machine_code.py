@@ -24,9 +24,11 @@ def test_both_passes_compile(program, card):
 def test_every_kernel_in_the_source_is_among_them():
     source = "".join(path.read_text() for path in pathlib.Path(jd.__file__).parent.rglob("*.py"))
     bodies = set(re.findall(r"def (\w+)\(\s*(?:thread|block): Array,", source))
-    launched = {name for name in bodies if re.search(rf"run(_blocks)?\(\s*{name},", source)}
+    launched = {
+        name for name in bodies if re.search(rf"run(_blocks|_resident)?\(\s*{name},", source)
+    }
     compiled = set().union(*(program.route_on(CARDS["H100"]) for program in PROGRAMS.values()))
-    assert launched - {"numbered"} == compiled
+    assert launched - {"numbered", "together"} == compiled
 
 
 def test_a_misspelt_instruction_fails(card, capfd):
