@@ -96,7 +96,9 @@ def select(
     return Config(
         forward,
         fused_backward(tiling, chunk.images * chunk.queries, device) if tiling else columns,
-        image_gradient.select(sampler, x, in_chunk, layout, device),
+        image_gradient.select(
+            sampler, Spec((chunk.images, *x.shape[1:]), x.dtype), in_chunk, layout, device
+        ),
         _chunk(x, points, column_bytes),
         chunk,
     )

@@ -93,7 +93,7 @@ def sum_by_sorting(
         first, length = buckets.extent(bucket)
         skipped = split_index(last - first, segment)[0] * segment
         exists = skipped + segment <= length
-        entries = _Range(first + skipped, exists * segment, range(corners))
+        entries = _Range(first + skipped, exists.astype(jnp.int32) * segment, range(corners))
         table = sample_table(buckets, cotangent, vector)
         accumulators = [registers.zeros(subwarp.width)] * corners
         accumulators = _add_rows(subwarp, table, [entries], accumulators, config.rows_in_flight)
