@@ -22,6 +22,7 @@ EACH_OP: dict[str, dict[str, Any]] = {
     "deform_aggregate": sampling.AGGREGATE,
     "deform_attention": sampling.ATTENTION,
     "grid_sample": sampling.WARPS,
+    "warp": sampling.FLOWS,
     "depthwise_conv": (
         depthwise_conv.WINDOWS_TO_7 | depthwise_conv.LARGE_WINDOWS | depthwise_conv.CAUSAL
     ),
@@ -64,6 +65,8 @@ SAMPLING = [
     Group("deform_attention", sampling.ATTENTION),
     Group("grid_sample", sampling.FEW_CHANNELS, "few channels"),
     Group("grid_sample", sampling.FEATURE_WARPS, "feature maps"),
+    Group("grid_sample", sampling.BICUBIC, "bicubic"),
+    Group("warp", sampling.FLOWS),
 ]
 DEPTHWISE = [
     Group("depthwise_conv", depthwise_conv.WINDOWS_TO_7, "windows to 7"),

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -131,14 +131,17 @@ def level_tensors(levels: Levels) -> list[Any]:
 class Warp(OpCase):
     x: tuple[int, ...]
     spread: Spread = "usual"
+    mode: Literal["bilinear", "bicubic"] = "bilinear"
 
     def problem(self, dtype: str) -> Problem:
-        others: dict[str, Contender] = {"jax.numpy": Jax("peer", self.jax_numpy)}
+        others: dict[str, Contender] = {}
+        if self.mode == "bilinear":
+            others["jax.numpy"] = Jax("peer", self.jax_numpy)
         if installed("torch"):
             others["torch"] = self.in_layout(torch_runtime.channels_first, dtype)
             others["torch, channels last"] = self.in_layout(torch_runtime.channels_last, dtype)
         inputs = functools.partial(self.inputs, dtype)
-        return Problem(inputs, jd.grid_sample, others)
+        return Problem(inputs, functools.partial(jd.grid_sample, mode=self.mode), others)
 
     def inputs(self, dtype: str) -> Arrays:
         image = self.x[1:-1]
@@ -160,7 +163,28 @@ class Warp(OpCase):
     def torch(self, x: Any, grid: Any) -> Any:
         from torch.nn import functional
 
-        return functional.grid_sample(x, grid, align_corners=False)
+        return functional.grid_sample(x, grid, self.mode, align_corners=False)
+
+
+@dataclasses.dataclass
+class Flow(OpCase):
+    """`Warp`'s samples, given as a flow."""
+
+    x: tuple[int, ...]
+
+    def problem(self, dtype: str) -> Problem:
+        others: dict[str, Contender] = {"jax.numpy": Jax("peer", self.jax_numpy)}
+        return Problem(functools.partial(self.inputs, dtype), jd.warp, others)
+
+    def inputs(self, dtype: str) -> Arrays:
+        image = self.x[1:-1]
+        start = jnp.broadcast_to(pixels(image), (*self.x[:-1], len(image)))
+        return {"x": normal(0, self.x, dtype), "flow": moved("usual", start, image[::-1]) - start}
+
+    def jax_numpy(self, x: Array, flow: Array) -> Array:
+        positions = (flow + pixels(x.shape[1:-1])[None])[..., None, None, ::-1]
+        samples = plain.interpolate(x[..., None, :], (0,) * flow.shape[-1], positions, 1)
+        return samples.astype(x.dtype).reshape(x.shape)
 
 
 PYRAMID = ((100, 167), (50, 84), (25, 42), (13, 21))
@@ -177,4 +201,6 @@ ATTENTION = {
 }
 FEATURE_WARPS = {"flow-warp": Warp((8, 180, 320, 64))}
 FEW_CHANNELS = {"rgb": Warp((16, 512, 512, 3)), "volume": Warp((1, 160, 192, 224, 1))}
-WARPS = {**FEATURE_WARPS, **FEW_CHANNELS, "image-warp": Warp((32, 512, 512, 3))}
+BICUBIC = {"rgb-bicubic": Warp((16, 512, 512, 3), mode="bicubic")}
+WARPS = {**FEATURE_WARPS, **FEW_CHANNELS, **BICUBIC, "image-warp": Warp((32, 512, 512, 3))}
+FLOWS = {"rgb-flow": Flow((16, 512, 512, 3))}

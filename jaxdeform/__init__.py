@@ -9,12 +9,14 @@ from jaxdeform._ops.deform_attention.api import deform_attention
 from jaxdeform._ops.deform_conv.api import deform_conv
 from jaxdeform._ops.deform_im2col.api import deform_im2col
 from jaxdeform._ops.depthwise_conv.api import depthwise_conv
-from jaxdeform._ops.grid_sample.api import grid_sample
+from jaxdeform._ops.grid_sample.affine import affine_grid
+from jaxdeform._ops.grid_sample.api import grid_sample, warp
 from jaxdeform._ops.normalize.api import normalize
 from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 
 __version__ = "0.1.0"
 __all__ = [
+    "affine_grid",
     "block_expand",
     "block_sequence",
     "block_shrink",
@@ -26,6 +28,7 @@ __all__ = [
     "grid_sample",
     "normalize",
     "upsample_nearest",
+    "warp",
 ]
 
 

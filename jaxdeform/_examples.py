@@ -1,4 +1,4 @@
-"""A small call of every public op, for `python -m jaxdeform` and for the conformance tests."""
+"""A small call of every op with kernels, for `python -m jaxdeform` and the conformance tests."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -46,6 +46,7 @@ EXAMPLES = [
         {"level_shapes": ((2, 3), (1, 2))},
     ),
     Example(jd.grid_sample, {"x": (3, 4, 3), "grid": (2, 5, 2)}),
+    Example(jd.warp, {"x": (3, 4, 2), "flow": (3, 4, 2)}, {"padding_mode": "wrap"}),
     Example(jd.depthwise_conv, {"x": (5, 6), "kernel": (3, 1, 6)}, {"strides": 2}),
     Example(jd.normalize, {"x": (3, 6)}),
     Example(jd.upsample_nearest, {"x": (2, 3, 2)}, {"size": (3, 6)}),

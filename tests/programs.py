@@ -92,6 +92,18 @@ PROGRAMS = {
     "grid_sample": warp(f32, (2, 99, 98, 3), BINS),
     "grid_sample-3-d": warp(bf16, (2, 4, 5, 6, 3), padding_mode="reflection"),
     "grid_sample-volume": warp(f16, (1, 40, 50, 60, 1), BINS),
+    "grid_sample-bicubic": warp(
+        f32, (2, 49, 48, 3), BINS, mode="bicubic", padding_mode="reflection"
+    ),
+    "grid_sample-tricubic": warp(bf16, (1, 40, 9, 8, 1), BINS, mode="bicubic", fill_value=-1),
+    "warp": call(
+        jd.warp,
+        COLUMNS | SORTING,
+        f16,
+        {"padding_mode": "wrap"},
+        x=(3, 9, 8, 40),
+        flow=(1, 9, 8, 2),
+    ),
     "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
     "depthwise-3x3": depthwise(bf16, (2, 20, 20, 8), (3, 3)),
     "depthwise-dilated": depthwise(f32, (2, 20, 20, 8), (3, 3), kernel_dilation=3),

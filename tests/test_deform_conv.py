@@ -279,6 +279,12 @@ def test_scratch_does_not_grow_with_the_columns(shape, kernels):
         assert_close((gradients[name].astype(f32) * arrays[name]).sum(), want, 1e-3)
 
 
+def test_the_route_to_the_image_does_not_change_with_the_number_of_chunks():
+    for images in 8, 512:
+        case = Conv((images, 512, 512, 64), (3, 3), 64, (4, 4), offset_groups=2, dtype=bf16)
+        assert not isinstance(selected(case.function(None), case.types()).image_gradient, ByBins)
+
+
 def test_images_that_do_not_fit_in_a_16_bit_key(kernels):
     """Their buckets are ordered by cell first. A stride keeps the samples few."""
     case = Conv((2, 33_000, 1), (2,), strides=(10_000,), sigma=5.0)

@@ -190,9 +190,9 @@ def test_deform_attention(change, message):
     [
         ({"grid": z(2, 2, 5, 5)}, "grid must end in an axis of 2 or 3"),
         ({"grid": z(2, 2, 5, 6)}, "Is it channels-first?"),
-        ({"grid": z(1, 5, 5, 2)}, "grid must have x's batch axes (2,)"),
-        ({"mode": "bicubic"}, "mode must be one of 'bilinear', 'nearest'"),
-        ({"padding_mode": "wrap"}, "padding_mode must be one of 'zeros', 'border', 'reflection'"),
+        ({"grid": z(3, 5, 5, 2)}, "grid must have x's batch axes (2,)"),
+        ({"mode": "area"}, "mode must be one of 'bilinear', 'nearest'"),
+        ({"padding_mode": "mirror"}, "padding_mode must be one of 'zeros', 'border', 'reflection'"),
     ],
 )
 def test_grid_sample(change, message):

@@ -148,9 +148,16 @@ def attend(mask):
 
 @pytest.mark.filterwarnings("error")
 def test_a_mask_keeps_where_it_is_true_or_one():
-    known = [KEEP, KEEP * 1.0, jnp.asarray(KEEP, bf16), KEEP * 1, KEEP * np.uint8(255)]
+    known = [
+        KEEP,
+        KEEP * 1.0,
+        jnp.asarray(KEEP, bf16),
+        KEEP * 1,
+        KEEP * np.uint8(255),
+        KEEP.tolist(),
+    ]
     run = jax.jit(lambda traced: [attend(mask) for mask in known + traced])
-    np.testing.assert_allclose(run([KEEP, KEEP * 1]), [[1, 0, 3]] * 7, atol=1e-6)
+    np.testing.assert_allclose(run([KEEP, KEEP * 1]), [[1, 0, 3]] * 8, atol=1e-6)
 
 
 @pytest.mark.parametrize("dropped", [-1e9, -np.inf, np.nan, 0.5, -10_000])

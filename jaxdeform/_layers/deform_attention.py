@@ -103,7 +103,7 @@ class DeformAttention(Layer):
         weights = weights.reshape(locations.shape[:-1])
 
         def locate() -> SamplingPoints:
-            sampler = LevelSampler(levels, self.border, self._method() == "bilinear", points)
+            sampler = LevelSampler.of(levels, self.border, self._method(), points)
             anchors = _locations(reference, jnp.zeros_like(offsets), levels, points, 0)
             return on_levels(sampler, locations, anchors, weights)
 

@@ -17,6 +17,7 @@ _CONVERT = "Pass `mask == 0` for an additive mask, or `mask != 0` if nonzero mea
 def keep_mask(mask: Any) -> Array:
     """A mask as booleans. An additive one is zero where it keeps, and would come out inverted."""
     mask = from_tensor(mask)
+    mask = mask if hasattr(mask, "dtype") else np.asarray(mask)
     if mask.dtype != bool:
         is_float = jnp.issubdtype(mask.dtype, jnp.floating)
         if _is_known(mask):

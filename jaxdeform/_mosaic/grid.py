@@ -81,6 +81,7 @@ def run_blocks(
         body(block, warpgroup, *trees, *shared)
 
     if in_place := [t for t in types if isinstance(t, Array)]:
+        assert not scratch, "A kernel that changes an array in place can have no shared memory."
         call = kernel_in_place(
             flat_body, body.__name__, types[: -len(in_place)], blocks, warpgroups
         )

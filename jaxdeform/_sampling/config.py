@@ -30,8 +30,8 @@ class Config:
     image_gradient: ImageGradient
 
 
-def gather(x: Spec, layout: Layout) -> Gather:
-    return Gather(row_subwarp(x, layout), _SAMPLES_IN_FLIGHT)
+def gather(sampler: Sampler, x: Spec, layout: Layout) -> Gather:
+    return Gather(row_subwarp(x, layout), 1 if sampler.mode == "cubic" else _SAMPLES_IN_FLIGHT)
 
 
 def weighted_sum(sampler: Sampler, x: Spec, points: Points, query_grid: Shape) -> WeightedSum:

@@ -10,6 +10,7 @@ owns 128 samples: one tile of their channels going forward, and all of them for 
 """
 
 import dataclasses
+import math
 
 import jax
 from jax import Array
@@ -38,12 +39,15 @@ def columns(config: Gather, sampler: Sampler, x: Array, points: Points, layout: 
         sample = Sample.at(sampler, points, *unravel(index, points.shape))
         corners = sample.corners(subwarp.vectors)
         own = corners, sample.coefficients(), layout.row(sample, subwarp.width)
+        filling = sample.stencil.filling(sampler.fill) if sampler.fill else None
         vector = subwarp.vector(tile)
         offset = layout.offset(points, vector, subwarp.width)
 
         def copy_sample(lane: Index, _: None) -> None:
             corners, coefficients, row = subwarp.broadcast(own, lane)
             values = blend(load_corners(x, subwarp, corners, vector), coefficients)
+            if filling is not None:
+                values += registers.pack([subwarp.broadcast(filling, lane)] * subwarp.width)
             subwarp.store(out, row + offset, vector, values)
 
         unrolled(subwarp.lanes, copy_sample, None, config.samples_in_flight)
@@ -63,7 +67,7 @@ def point_gradients(
     with_columns: bool = False,
 ) -> tuple[Points, Array | None]:
     """`with_columns` also returns the columns, which are almost free once the corners are read."""
-    subwarp = config.subwarp
+    subwarp, fills = config.subwarp, bool(sampler.fill) and math.isfinite(sampler.fill)
 
     def gather_gradients(
         thread: Array, x: Ref, points: Points, cotangent: Ref, out: tuple[Points, Ref]
@@ -83,12 +87,13 @@ def point_gradients(
                 values = load_corners(x, subwarp, corners, vector)
                 if coefficients is not None:
                     subwarp.store(columns, row + offset, vector, blend(values, coefficients))
-                return subwarp.add_dots(lane, dots, incoming, values)
+                ones = [registers.zeros(subwarp.width) + 1] if fills else []
+                return subwarp.add_dots(lane, dots, incoming, values + ones)
 
             return unrolled(subwarp.lanes, add_sample, dots, config.samples_in_flight)
 
-        dots = unrolled(subwarp.tiles, add_tile, [registers.zeros()] * len(sampler.corners))
-        sample.store_gradients(gradients, dots)
+        dots = [registers.zeros()] * (len(sampler.corners) + fills)
+        sample.store_gradients(gradients, unrolled(subwarp.tiles, add_tile, dots))
 
     columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
     out = points.gradient_types(), columns

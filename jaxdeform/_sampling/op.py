@@ -71,13 +71,13 @@ class SamplingOp(Op):
         (x, points), (dy,) = self.arrange(*operands), cotangents
         dx, dpoints = None, Points(None, None)
         if wanted[0]:
-            like = Spec.like(x)
-            dx = image_gradient(
-                config.image_gradient, self.sampler, like, points, self.layout(x), dy
-            )
+            dx = self.image_gradient(config.image_gradient, x, points, dy)
         if any(wanted[1:]):
             dpoints = self.point_gradients(config.samples, x, points, dy)
         return [dx, dpoints.coordinates, dpoints.weights]
+
+    def image_gradient(self, config: Any, x: Array, points: Points, dy: Array) -> Array:
+        return image_gradient(config, self.sampler, Spec.like(x), points, self.layout(x), dy)
 
 
 @dataclasses.dataclass(frozen=True)

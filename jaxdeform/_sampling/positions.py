@@ -1,21 +1,18 @@
-"""Where each op's samples fall: the one thing in which the sampling ops differ."""
+"""Where samples fall that a window or a pyramid places."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax.numpy as jnp
 from jax import Array
-from jax.core import max_dim
 
 from jaxdeform._sampling.sampler import Axis, Border, Sampler, bounded, split
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import exceeds
-from jaxdeform._shapes.indexing import pick, split_index, starts, unravel
+from jaxdeform._shapes.indexing import Shape, pick, starts, unravel
 from jaxdeform._shapes.window import Window
-
-PaddingMode = Literal["zeros", "border", "reflection"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +36,7 @@ class WindowSampler(Sampler):
         if exceeds(math.prod(window.output), 2**31 - 1):
             raise ValueError(f"An output must have fewer than 2**31 pixels, not {window.output}.")
         scale = checks.number("offset_scale", scale)
-        return cls((window.image,), border, True, window, scale, bool(remove_center))
+        return cls((window.image,), border, "linear", window, scale, bool(remove_center))
 
     @property
     def points(self) -> int:
@@ -72,6 +69,12 @@ class LevelSampler(Sampler):
 
     x_first = True
 
+    @classmethod
+    def of(
+        cls, levels: tuple[Shape, ...], border: Border, method: str, points: Shape
+    ) -> "LevelSampler":
+        return cls(levels, border, "linear" if method == "bilinear" else "nearest", points)
+
     def on_level(self, point: Array, values: Sequence[Any]) -> Any:
         return pick(point, starts(self.points), values)
 
@@ -80,49 +83,9 @@ class LevelSampler(Sampler):
         for location, sizes in zip(coordinates, zip(*self.levels, strict=True), strict=True):
             size = self.on_level(point, sizes)
             scale = jnp.asarray(size, location.dtype)
-            if self.linear:
+            if self.mode == "linear":
                 axes.append(Axis(*split(bounded(location * scale) - 0.5), scale, size))
             else:
                 low, fraction = split(jnp.clip(bounded(location * scale) + 0.5, 0, scale - 1))
                 axes.append(Axis(low, 0 * fraction, 0.0, size))  # which keeps a NaN
         return axes
-
-
-@dataclasses.dataclass(frozen=True)
-class GridSampler(Sampler):
-    """Coordinates run from -1 to 1 between the outer pixels' edges, or their centres."""
-
-    padding_mode: PaddingMode
-    align_corners: bool
-
-    x_first = True
-
-    def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
-        return list(map(self._axis, coordinates, self.levels[0]))
-
-    def _axis(self, coordinate: Array, size: int) -> Axis:
-        span = size - 1 if self.align_corners else size
-        slope: Any = span / 2
-        # In torch's order, so that near-ties round as they do there.
-        if self.align_corners:
-            edge, position = (
-                0.0,
-                bounded(bounded(coordinate + 1) * slope),
-            )  # whose slope may be zero
-        else:
-            edge, position = -0.5, bounded((coordinate + 1) * slope) - 0.5
-        if self.padding_mode == "reflection":
-            # In integers, since compilers differ in how they divide by a constant.
-            whole, fraction = split(abs(bounded(position) - edge))
-            flips, whole = split_index(whole, max_dim(span, 1))
-            odd, rest = (flips & 1) == 1, whole.astype(position.dtype) + fraction
-            slope = jnp.where(odd != (position < edge), -slope, slope).astype(position.dtype)
-            position = edge + jnp.where(odd, span - rest, rest)
-        if self.padding_mode != "zeros":
-            slope = slope * ((position > 0) & (position < size - 1)).astype(position.dtype)
-            position = jnp.clip(position, 0, size - 1)
-        low, fraction = split(position)
-        if self.linear:
-            return Axis(low, fraction, slope, size)
-        up = (fraction > 0.5) | ((fraction == 0.5) & ((low & 1) == 1))
-        return Axis(jnp.where(up, low + 1, low), 0 * fraction, 0.0, size)  # which keeps a NaN

@@ -43,9 +43,10 @@ def sample(sampler: Sampler, x: Array, coordinates: Array, weights: Array | None
         for axis, nudge in zip(stencil.axes, nudges, strict=True)
     ]
     scale = 1.0 if weights is None else weights.astype(dtype)
-    coefficients = dataclasses.replace(stencil, axes=axes).coefficients(scale)
+    stencil = dataclasses.replace(stencil, axes=axes)
+    coefficients = stencil.coefficients(scale)
 
-    samples: Any = 0
+    samples: Any = stencil.filling(sampler.fill)[..., None] if sampler.fill else 0
     for (pixel, inside), coefficient in zip(stencil.pixels(), coefficients, strict=True):
         rows = x.at[jnp.where(inside, pixel, sampler.pixels), group]
         values = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)

@@ -1,7 +1,7 @@
-"""Linear sampling: corners, border rules and slopes, for every op that samples.
+"""Sampling: corners, border rules and slopes, for every op that samples.
 
 All of it is elementwise, so the XLA definitions and the kernels run the same lines. An op brings
-a `Sampler` from `positions.py`, which says where its samples fall.
+a `Sampler` of its own, which says where its samples fall.
 """
 
 import abc
@@ -9,15 +9,25 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdeform._sampling import interpolation
 from jaxdeform._shapes.forms import exceeds
-from jaxdeform._shapes.indexing import Index, Shape, every, pick, ravel, starts, unravel
+from jaxdeform._shapes.indexing import (
+    Index,
+    Shape,
+    every,
+    pick,
+    ravel,
+    starts,
+    total,
+    unravel,
+    within,
+)
 from jaxdeform._shapes.window import LONGEST_AXIS
 
 Border = Literal["zeros", "mmcv", "caffe"]
@@ -27,9 +37,9 @@ _FAR = 1e9
 
 
 class Axis(NamedTuple):
-    """Where a sample falls along one axis: `fraction` of the way from pixel `low` to the next."""
+    """Where a sample falls along one axis: `fraction` of the way from one pixel to the next."""
 
-    low: Array
+    low: Array  # the first pixel that it reads
     fraction: Array
     slope: Array | float  # of the fraction, to the coordinate that the op was given
     size: Index
@@ -63,26 +73,49 @@ class Stencil:
     """The corners around a sample. Lists run over `corners`."""
 
     axes: Sequence[Axis]
-    corners: Sequence[Shape]
+    mode: interpolation.Mode
     live: Any  # False where the sample reads nothing at all
     first_pixel: Index  # of the sample's level
     first_cell: Index
+    fold: Callable[[Array, Any], Array] | None  # from any index, and a size, to one inside that
+
+    @property
+    def corners(self) -> list[Shape]:
+        return _corners(self.mode, len(self.axes))
 
     def pixels(self) -> list[tuple[Array, Array]]:
         """Each corner's flat pixel index, and whether it is to be read."""
         sizes = [axis.size for axis in self.axes]
+        if self.fold:
+            steps = range(interpolation.SPANS[self.mode])
+            indices = [[self.fold(axis.low + i, axis.size) for i in steps] for axis in self.axes]
+            known = every(axis.fraction == axis.fraction for axis in self.axes)
+            return [(ravel(place, sizes), known) for place in itertools.product(*indices)]
         low = self.first_pixel + ravel([axis.low for axis in self.axes], sizes)
         return [(low + ravel(corner, sizes), self._inside(corner)) for corner in self.corners]
 
     def coefficients(self, scale: Any = 1.0) -> list[Array]:
         """What each corner is multiplied by."""
-        return self._products(scale, [(1 - axis.fraction, axis.fraction) for axis in self.axes])
+        return _products(scale, self._weights())
 
     def slopes(self, along: int, scale: Any = 1.0) -> list[Array]:
         """The derivatives of `coefficients` to one coordinate."""
-        factors: list[Any] = [(1 - axis.fraction, axis.fraction) for axis in self.axes]
-        factors[along] = (-self.axes[along].slope, self.axes[along].slope)
-        return self._products(scale, factors)
+        factors = self._weights()
+        factors[along] = self._slopes(along)
+        return _products(scale, factors)
+
+    def filling(self, fill: float) -> Array:
+        """What the corners outside add by reading `fill`. Those with no weight add no NaN."""
+        outside: Any = 1 - math.prod(map(_share_inside, self.axes, self._weights()))
+        if math.isfinite(fill):
+            return fill * outside
+        return jnp.where(outside != 0, fill, 0).astype(outside.dtype)
+
+    def filling_slope(self, fill: float, along: int) -> Array:
+        """The derivative of `filling`, for a finite `fill`."""
+        shares = list(map(_share_inside, self.axes, self._weights()))
+        shares[along] = _share_inside(self.axes[along], self._slopes(along), whole=0)
+        return math.prod(shares, start=-fill)  # type: ignore[return-value]
 
     def cell(self) -> tuple[Array, Array]:
         """The flat index of the gap between pixels that holds the sample, and whether any does.
@@ -99,8 +132,11 @@ class Stencil:
             [self.live, *((a.low >= -step) & (a.low < a.size - step) for a, step in steps)]
         )
 
-    def _products(self, scale: Any, factors: Sequence[Any]) -> list[Array]:
-        return [math.prod(map(operator.getitem, factors, c), start=scale) for c in self.corners]
+    def _weights(self) -> list[list[Any]]:
+        return [interpolation.weights(self.mode, axis.fraction) for axis in self.axes]
+
+    def _slopes(self, along: int) -> list[Any]:
+        return interpolation.slopes(self.mode, self.axes[along].fraction, self.axes[along].slope)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +145,7 @@ class Sampler(abc.ABC):
 
     levels: tuple[Shape, ...]  # the images' sizes
     border: Border
-    linear: bool  # False reads the nearest pixel alone
+    mode: interpolation.Mode
 
     # Whether an op's coordinates are (x, y), the reverse of the order of the axes.
     x_first: ClassVar[bool] = False
@@ -137,11 +173,24 @@ class Sampler(abc.ABC):
     @property
     def span(self) -> int:
         """The pixels that a sample reads along each axis."""
-        return 1 + self.linear
+        return interpolation.SPANS[self.mode]
+
+    @property
+    def fill(self) -> float:
+        """What a corner outside the image reads."""
+        return 0
+
+    @property
+    def folds(self) -> bool:
+        """Whether such a corner reads a pixel inside instead, which `fold` names."""
+        return False
+
+    def fold(self, index: Array, size: int) -> Array:
+        return index
 
     @property
     def corners(self) -> list[Shape]:
-        return list(itertools.product(range(self.span), repeat=self.rank))
+        return _corners(self.mode, self.rank)
 
     @property
     def pixels(self) -> int:
@@ -164,12 +213,12 @@ class Sampler(abc.ABC):
             live = every([axis.low >= 0 for axis in axes])
             axes = [_hold_last_pixel(axis) for axis in axes]
         firsts = (self.on_level(point, f[:-1]) for f in (self._first_pixels, self._first_cells))
-        return Stencil(axes, self.corners, live, *firsts)
+        pixel, cell = firsts
+        return Stencil(axes, self.mode, live, pixel, cell, self.fold if self.folds else None)
 
     def coefficients(self, fractions: Sequence[Array], scale: Any) -> list[Array]:
         """`Stencil.coefficients`, from the fractions alone. The nearest pixel needs none."""
-        factors = [(1 - fraction, fraction) for fraction in fractions]
-        return [math.prod(map(operator.getitem, factors, c), start=scale) for c in self.corners]
+        return _products(scale, [interpolation.weights(self.mode, t) for t in fractions])
 
     def cells_around(self, pixel: Array) -> list[tuple[Array, Any]]:
         """The cells whose samples read a pixel, each with the number of the corner that it is.
@@ -183,7 +232,7 @@ class Sampler(abc.ABC):
         cells = []
         for parity in self.corners:
             corner: Any = parity
-            if self.linear:
+            if self.mode == "linear":
                 corner = [(index + bit) & 1 for index, bit in zip(place, parity, strict=True)]
             cell = [index + 1 - step for index, step in zip(place, corner, strict=True)]
             flat = here(self._first_cells[:-1]) + ravel(cell, [size + 1 for size in image])
@@ -197,6 +246,22 @@ class Sampler(abc.ABC):
     @property
     def _first_cells(self) -> list[int]:
         return starts([math.prod(size + 1 for size in level) for level in self.levels])
+
+
+def _corners(mode: interpolation.Mode, rank: int) -> list[Shape]:
+    return list(itertools.product(range(interpolation.SPANS[mode]), repeat=rank))
+
+
+def _products(scale: Any, factors: Sequence[Sequence[Any]]) -> list[Array]:
+    """For each corner, of its factor along each axis."""
+    return [math.prod(corner, start=scale) for corner in itertools.product(*factors)]
+
+
+def _share_inside(axis: Axis, weights: Sequence[Any], whole: int = 1) -> Array:
+    """The sum of the weights whose pixels are inside: exactly `whole` if all are."""
+    inside = [within(axis.low + i, axis.size) for i in range(len(weights))]
+    share = total(jnp.where(i, weight, 0) for i, weight in zip(inside, weights, strict=True))
+    return jnp.where(every(inside), whole, share).astype(axis.fraction.dtype)
 
 
 def _hold_last_pixel(axis: Axis) -> Axis:

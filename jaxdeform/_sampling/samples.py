@@ -1,6 +1,7 @@
 """One sample, inside a kernel: its coordinates, its corners, and its gradients."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,8 +13,15 @@ from jax import Array
 from jaxdeform._mosaic import memory, registers
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.sampler import Sampler, Stencil
 from jaxdeform._shapes.indexing import Shape, ravel, total
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class SharedBy:
+    images: int
 
 
 class Points(NamedTuple):
@@ -22,10 +30,12 @@ class Points(NamedTuple):
     coordinates: Any  # (images, queries, groups, points, rank)
     weights: Any  # (images, queries, groups, points), or None for ones
     first: Any = None  # (1,): the first query's number, if these are a chunk of an image's queries
+    shared: SharedBy | None = None  # if the arrays are one image's, and stand for all of them
 
     @property
     def shape(self) -> Shape:
-        return self.coordinates.shape[:-1]
+        images, *rest = self.coordinates.shape[:-1]
+        return self.shared.images if self.shared else images, *rest
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -36,14 +46,19 @@ class Points(NamedTuple):
 
     def load(self, *place: Array) -> list[Array]:
         """Inside a kernel, a sample's coordinates and then any weight."""
-        valid, index = self.has(*place), ravel(place, self.shape)
+        valid, index = (
+            self.has(*place),
+            ravel((0, *place[1:]) if self.shared else place, self.shape),
+        )
         numbers = memory.load_row(self.coordinates, index, self.coordinates.shape[-1], valid)
         if self.weights is not None:
             numbers += memory.load_row(self.weights, index, 1, valid)
         return numbers
 
     def gradient_types(self) -> "Points":
-        return jax.tree.map(jax.ShapeDtypeStruct.like, self._replace(first=None))
+        """Each image has its own."""
+        arrays = Points(self.coordinates, self.weights)
+        return jax.tree.map(lambda a: Spec((self.shape[0], *a.shape[1:]), a.dtype), arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,13 +107,18 @@ class Sample:
         return self.stencil.coefficients(self.weight)
 
     def store_gradients(self, out: Points, dots: Sequence[Array]) -> None:
-        """Stores the sample's gradients, from the dot product of its cotangent with each corner."""
+        """Stores the sample's gradients, from the dot product of its cotangent with each corner.
+
+        One more dot, with ones, is for the corners that read the sampler's `fill`.
+        """
 
         def combine(factors: Sequence[Array]) -> Array:
             return total(map(operator.mul, dots, factors))
 
         index = ravel((self.image, self.query, self.group, self.point), self.shape)
         slopes = [combine(self.stencil.slopes(a, self.weight)) for a in range(self.sampler.rank)]
+        for axis, dot in itertools.product(range(len(slopes)), dots[len(self.stencil.corners) :]):
+            slopes[axis] += dot * self.stencil.filling_slope(self.sampler.fill, axis)
         memory.store_row(out.coordinates, index, self.sampler.reorder(slopes), self.valid)
         if out.weights is not None:
             memory.store_row(out.weights, index, [combine(self.stencil.coefficients())], self.valid)

@@ -4,6 +4,7 @@ An op joins by its line in `jaxdeform/_examples.py`. The same op in XLA is the o
 transforms that by its own rules.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -18,7 +19,23 @@ def name_of(example):
     return example.op.__name__
 
 
-every_op = pytest.mark.parametrize("example", EXAMPLES, ids=name_of)
+# Options that change what an op is linear in, or how its gradient is found.
+_VARIANTS = {
+    "bicubic": {"mode": "bicubic", "padding_mode": "reflection"},
+    "fill": {"fill_value": 2.0, "normalized": False},
+}
+_GRID_SAMPLE = next(example for example in EXAMPLES if name_of(example) == "grid_sample")
+
+every_op = pytest.mark.parametrize(
+    "example",
+    [pytest.param(example, id=name_of(example)) for example in EXAMPLES]
+    + [
+        pytest.param(
+            dataclasses.replace(_GRID_SAMPLE, options=options), id=name, marks=pytest.mark.thorough
+        )
+        for name, options in _VARIANTS.items()
+    ],
+)
 
 
 def gradients(function):

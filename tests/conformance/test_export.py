@@ -54,6 +54,7 @@ ON_AN_IMAGE = {
         jd.grid_sample(x, x[..., :2], padding_mode="reflection", align_corners=aligned, **o)
         for aligned in (False, True)
     ),
+    "warp": lambda x, **o: jd.warp(x, x[..., :2], padding_mode="wrap", **o),
     "depthwise_conv": lambda x, **o: jd.depthwise_conv(x, normal(2, (3, 3, 1, 8)), strides=2, **o),
     "normalize": lambda x, **o: jd.normalize(x, axis=(1, 3), **o),
     "upsample_nearest": lambda x, **o: jd.upsample_nearest(

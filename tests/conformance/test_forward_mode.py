@@ -13,11 +13,12 @@ from tests.harness import assert_close, kernels_in, lowered_for_cuda
 from tests.routes import kernel_names
 
 # The arrays that no op is linear in. `normalize` is linear in none.
-POSITIONS = {"offset", "locations", "grid"}
+POSITIONS = {"offset", "locations", "grid", "flow"}
 
 
 def linear_arrays(example):
-    return [] if example.op is jd.normalize else [n for n in example.shapes if n not in POSITIONS]
+    nonlinear = example.op is jd.normalize or "fill_value" in example.options
+    return [] if nonlinear else [n for n in example.shapes if n not in POSITIONS]
 
 
 def only(name, function, arrays):

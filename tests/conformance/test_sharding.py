@@ -10,6 +10,8 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxdeform as jd
+from jaxdeform._examples import EXAMPLES
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.launch import Launch
 from tests.conformance import every_op, gradients
@@ -70,3 +72,23 @@ def test_the_kernels_do_not_gather_a_sharded_batch(example, mode, monkeypatch):
 @pytest.mark.parametrize("implementation", ["xla", thorough(None)])
 def test_xla_does_not_gather_a_batch_on_an_explicit_mesh(example, implementation):
     assert_stays_sharded(example, "explicit", implementation)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("shared", ["x", "flow"])
+@pytest.mark.parametrize("implementation", ["xla", "pallas"])
+def test_a_broadcast_array_leaves_the_other_sharded(kind, shared, implementation, monkeypatch):
+    monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
+    monkeypatch.setattr(Launch, "on_batch", unpartitionable)
+    example = next(example for example in EXAMPLES if example.op is jd.warp)
+    arrays = example.arrays((4,)) | {shared: example.arrays((1,))[shared]}
+    want = jax.jit(gradients(functools.partial(example, implementation="xla")))(arrays)
+    mesh = jax.make_mesh((4,), ("data",), (kind,))
+    specs = {name: NamedSharding(mesh, P() if name == shared else P("data")) for name in arrays}
+    arrays = jax.device_put(arrays, specs)
+    function = gradients(functools.partial(example, implementation=implementation))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(function).lower(arrays).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    assert_close(compiled(arrays), want, 2e-5)

@@ -83,6 +83,6 @@ def deform_attention(
             f"shape is {weights.shape}."
         )
     checks.fine_enough("locations", locations, [size for level in levels for size in level])
-    sampler = LevelSampler(levels, border, method == "bilinear", counts)
+    sampler = LevelSampler.of(levels, border, method, counts)
     op = DeformAttention(sampler)
     return call(op, implementation, len(batch), value, locations, weights)[0]

@@ -17,6 +17,7 @@ from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ImageGradient
 from jaxdeform._sampling.image_gradient import config as image_gradient
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import scratch_per_sample
+from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._shapes.indexing import cdiv, even_part
@@ -65,43 +66,38 @@ def select(
 ) -> Config:
     """For an `(images, pixels, groups, depth)` input. `wanted` is as the op orders its operands."""
     _, want_offset, want_kernel, *want_mask = wanted
-    pixels, columns = math.prod(points.shape[:2]), gather(x, product.layout)
-    tiling = fused_tiling(x, kernel, device)
-    if tiling and tiling.channels < _LEAST_FILL * tiling.channel_tiles * TILE:
-        tiling = None
-
+    pixels, columns = math.prod(points.shape[:2]), gather(sampler, x, product.layout)
     forward: FusedForward | Gather = columns
-    if tiling:
+    backward_tiling = None
+    tiling = fused_tiling(x, kernel, device)
+    if tiling and tiling.channels >= _LEAST_FILL * tiling.channel_tiles * TILE:
         fused = fused_forward(tiling)
         if tiling.parts * cdiv(pixels, fused.warpgroups * TILE) >= _FEWEST_FORWARD_BLOCKS:
             forward = fused
-
-    # The fused backward pass pays by reading each corner once, for both of its gradients.
-    if tiling and not (
-        tiling.one_group_a_step
-        and tiling.parts * tiling.steps * pixels >= _FEWEST_BACKWARD_PRODUCTS * TILE
-        and want_kernel
-        and (want_offset or any(want_mask))
-    ):
-        tiling = None
+        # The fused backward pass pays by reading each corner once, for both of its gradients.
+        both = want_kernel and (want_offset or any(want_mask))
+        enough = tiling.parts * tiling.steps * pixels >= _FEWEST_BACKWARD_PRODUCTS * TILE
+        if both and enough and tiling.one_group_a_step:
+            backward_tiling = tiling
 
     # Going back, a query has its columns and their cotangent, or that and a padded copy of `dy`.
     column_bytes = product.taps * product.channels * x.dtype.itemsize
-    dy_bytes = tiling.parts * tiling.padded_features * x.dtype.itemsize if tiling else 0
-    sort_bytes = product.taps * product.offset_groups * scratch_per_sample(sampler)
-    chunk = _chunk(x, points, 2 * column_bytes + dy_bytes + sort_bytes)
+    query_bytes = 2 * column_bytes
+    query_bytes += product.taps * product.offset_groups * scratch_per_sample(sampler)
+    if backward_tiling:
+        query_bytes += backward_tiling.parts * backward_tiling.padded_features * x.dtype.itemsize
+    chunk = _chunk(x, points, query_bytes)
+
+    backward: FusedBackward | Gather = columns
+    layout: Layout = product.layout
+    if backward_tiling:
+        backward = fused_backward(backward_tiling, chunk.images * chunk.queries, device)
+        layout = Planes(x.shape[-1])
+    its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
     shape = chunk.images, chunk.queries, *points.coordinates.shape[2:]
-    in_chunk = Points(Spec(shape, points.coordinates.dtype), None)
-    layout = Planes(x.shape[-1]) if tiling else product.layout
-    return Config(
-        forward,
-        fused_backward(tiling, chunk.images * chunk.queries, device) if tiling else columns,
-        image_gradient.select(
-            sampler, Spec((chunk.images, *x.shape[1:]), x.dtype), in_chunk, layout, device
-        ),
-        _chunk(x, points, column_bytes),
-        chunk,
-    )
+    its_points = Points(Spec(shape, points.coordinates.dtype), None)
+    to_image = image_gradient.select(sampler, its_x, its_points, layout, device)
+    return Config(forward, backward, to_image, _chunk(x, points, column_bytes), chunk)
 
 
 def fused_tiling(x: Spec, kernel: Spec, device: Device) -> Tiling | None:

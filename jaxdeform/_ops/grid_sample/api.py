@@ -1,20 +1,28 @@
-"""`grid_sample`: its documentation, and the checks of its arguments."""
+"""`grid_sample` and `warp`: their documentation, and the checks of their arguments."""
 
+import dataclasses
+import functools
+import math
+import numbers
 import warnings
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdeform._ops.grid_sample import broadcasting
+from jaxdeform._ops.grid_sample.labels import sample_labels
 from jaxdeform._ops.grid_sample.op import GridSample
-from jaxdeform._runtime.call import call
+from jaxdeform._ops.grid_sample.positions import GridSampler, PaddingMode
 from jaxdeform._runtime.op import Implementation, check_implementation
-from jaxdeform._sampling.positions import GridSampler, PaddingMode
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.forms import exceeds
+from jaxdeform._shapes.forms import as_array, exceeds, plain
 from jaxdeform._shapes.indexing import Shape
 
-Mode = Literal["bilinear", "nearest"]
+Mode = Literal["bilinear", "nearest", "bicubic"]
+_MODES: dict[str, Any] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 
 
 def grid_sample(
@@ -26,50 +34,162 @@ def grid_sample(
     align_corners: bool = False,
     implementation: Implementation = None,
     reproducible: bool = True,
+    fill_value: float = 0,
+    normalized: bool = True,
 ) -> Array:
     """Reads an image, or a volume, at the positions in `grid`.
 
     Args:
-      x: `(..., H, W, C)` or `(..., D, H, W, C)`.
-      grid: `(..., *out, 2)` as (x, y), or `(..., *out, 3)` as (x, y, z), from -1 to 1. It has as
-        many axes as `x`. Keep it in float32.
-      mode: "bilinear", or "nearest", which rounds ties to even.
-      padding_mode: what lies outside: "zeros", the nearest pixel ("border"), or a "reflection".
-      align_corners: whether -1 and 1 are the outer pixels' centres, or their outer edges.
+      x: `(..., H, W, C)` or `(..., D, H, W, C)`. For "nearest" it may hold integers or booleans.
+      grid: `(..., *out, 2)` as (x, y), or `(..., *out, 3)` as (x, y, z). It starts with the batch
+        axes of `x`, where a size of one in either broadcasts. `out` is any shape, such as the
+        length of a list of points. Keep it in float32.
+      mode: "bilinear", "bicubic", or "nearest", which rounds ties to even.
+      padding_mode: what lies outside: "zeros", the nearest pixel ("border"), a "reflection", or
+        the far side of the image ("wrap").
+      align_corners: whether -1 and 1 are the outer pixels' centres, or their outer edges. A
+        reflection turns there too.
       implementation: it and `reproducible` are as in `deform_conv`.
+      fill_value: what lies outside in place of "zeros".
+      normalized: whether the grid runs from -1 to 1. If not, it is in pixels.
 
     Returns:
       `(..., *out, C)`, in the dtype of `x`.
 
     Example:
       >>> x = jnp.array([[0.0, 1.0], [2.0, 3.0]])[..., None]
-      >>> grid = jnp.array([[[0.0, 0.0], [1.0, -1.0]]])
-      >>> jd.grid_sample(x, grid, align_corners=True).ravel().tolist()
+      >>> points = jnp.array([[0.0, 0.0], [1.0, -1.0]])
+      >>> jd.grid_sample(x, points, align_corners=True).ravel().tolist()
       [1.5, 1.0]
     """
-    x, grid = checks.floating("x", x), checks.floating("grid", grid)
-    checks.one_of("mode", mode, get_args(Mode))
-    checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
-    check_implementation(implementation)
-    if grid.shape[-1:] not in ((2,), (3,)):
-        hint = checks.channels_first(grid.shape[-3:-2] == (2,) or grid.shape[-4:-3] == (3,))
-        raise ValueError(
-            f"grid must end in an axis of 2 or 3, but its shape is {grid.shape}.{hint}"
-        )
-    batch, image, _ = checks.image(x, grid.shape[-1])
-    if grid.ndim != x.ndim or grid.shape[: len(batch)] != batch:
-        raise ValueError(
-            f"grid must have x's batch axes {batch}, then {len(image)} output axes, then the "
-            f"coordinates. Got x {x.shape}, grid {grid.shape}."
-        )
-    checks.fine_enough("grid", grid, [size // 2 for size in image])
-    if _looks_channels_first(x.shape[len(batch) :], grid.shape[len(batch) : -1]):
+    x, grid = _image(x, mode), checks.floating("grid", grid)
+    batch, image = _batch_and_image("grid", x, grid)
+    if normalized:
+        checks.fine_enough("grid", grid, [size // 2 for size in image])
+    else:
+        checks.fine_enough("grid", grid, image)
+    output = grid.shape[len(batch) : -1]
+    if len(output) == len(image) and _looks_channels_first(x.shape[len(batch) :], output):
         warnings.warn(
             f"grid_sample reads x {x.shape} as an image of {image}.{checks.channels_first(True)}",
             stacklevel=2,
         )
-    sampler = GridSampler((image,), "zeros", mode == "bilinear", padding_mode, bool(align_corners))
-    return call(GridSample(sampler), implementation, len(batch), x, grid)[0]
+    rule: Any = bool(align_corners), "normalized" if normalized else "pixels"
+    return _resample(x, grid, image, mode, padding_mode, fill_value, implementation, *rule)
+
+
+def warp(
+    x: ArrayLike,
+    flow: ArrayLike,
+    *,
+    mode: Mode = "bilinear",
+    padding_mode: PaddingMode = "zeros",
+    fill_value: float = 0,
+    implementation: Implementation = None,
+    reproducible: bool = True,
+) -> Array:
+    """Reads an image, or a volume, at each pixel's own position plus `flow`.
+
+    It builds no grid, so a small flow is exact on a large image.
+
+    Args:
+      x: `(..., H, W, C)` or `(..., D, H, W, C)`.
+      flow: `(..., H, W, 2)` as (dx, dy), or `(..., D, H, W, 3)` as (dx, dy, dz), in pixels. A batch
+        axis of size one, in either array, broadcasts.
+      mode: it and the rest are as in `grid_sample`. A reflection turns at the image's edge.
+
+    Returns:
+      `(..., H, W, C)` or `(..., D, H, W, C)`, in the dtype of `x`.
+
+    Example:
+      >>> x = jnp.array([[10.0, 20.0, 40.0]])[..., None]
+      >>> jd.warp(x, jnp.zeros((1, 3, 2)).at[..., 0].set(0.5), padding_mode="wrap").ravel().tolist()
+      [15.0, 30.0, 25.0]
+    """
+    x, flow = _image(x, mode), checks.floating("flow", flow)
+    batch, image = _batch_and_image("flow", x, flow)
+    if flow.shape[len(batch) : -1] != image:
+        hint = checks.channels_first(flow.shape[len(batch) : -1] == x.shape[len(batch) + 1 :])
+        raise ValueError(
+            f"flow must have x's batch axes, its size {image}, and then the coordinates. "
+            f"Got x {x.shape}, flow {flow.shape}.{hint}"
+        )
+    return _resample(x, flow, image, mode, padding_mode, fill_value, implementation, False, "flow")
+
+
+def _resample(
+    x: Array,
+    grid: Array,
+    image: Shape,
+    mode: Mode,
+    padding_mode: PaddingMode,
+    fill_value: Any,
+    implementation: Implementation,
+    align_corners: bool,
+    units: Any,
+) -> Array:
+    checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
+    check_implementation(implementation)
+    fill = _fill(fill_value, x.dtype, padding_mode)
+    sampler = GridSampler((image,), "zeros", _MODES[mode], padding_mode, align_corners, units, fill)
+    return _sample(sampler, implementation, x, grid)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sample(sampler: GridSampler, implementation: Implementation, x: Array, grid: Array) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return broadcasting.sample(GridSample(sampler), implementation, x, grid)
+    op = GridSample(dataclasses.replace(sampler, fill_value=0))
+    sample = functools.partial(broadcasting.sample, op, implementation, grid=grid)
+    return sample_labels(sample, x, int(sampler.fill))
+
+
+def _image(x: ArrayLike, mode: Mode) -> Array:
+    checks.one_of("mode", mode, get_args(Mode))
+    x = x if x is None else as_array(x)
+    if x is None or not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)):
+        return checks.floating("x", x)
+    if mode != "nearest":
+        raise TypeError(
+            f'x must be a floating-point array for mode="{mode}", but its dtype is {x.dtype}. '
+            'Convert it, or for labels pass mode="nearest".'
+        )
+    return x
+
+
+def _batch_and_image(name: str, x: Array, grid: Array) -> tuple[Shape, Shape]:
+    if grid.shape[-1:] not in ((2,), (3,)):
+        hint = checks.channels_first(grid.shape[-3:-2] == (2,) or grid.shape[-4:-3] == (3,))
+        raise ValueError(
+            f"{name} must end in an axis of 2 or 3, but its shape is {grid.shape}.{hint}"
+        )
+    batch, image, _ = checks.image(x, grid.shape[-1])
+    pairs = zip(batch, grid.shape, strict=False)
+    if grid.ndim <= len(batch) or not all(a == b or 1 in (a, b) for a, b in pairs):
+        raise ValueError(
+            f"{name} must have x's batch axes {batch}, any of which may be 1 in either, then the "
+            f"output's axes, then the coordinates. Got x {x.shape}, {name} {grid.shape}."
+        )
+    return batch, image
+
+
+def _fill(value: Any, dtype: Any, padding_mode: PaddingMode) -> Any:
+    value = plain(value)
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"fill_value must be a number, real and known while tracing, not {value!r}."
+        )
+    if value != 0 and padding_mode != "zeros":
+        raise ValueError(f'fill_value needs padding_mode="zeros", but that is "{padding_mode}".')
+    number: Any = value
+    if jnp.issubdtype(dtype, jnp.floating):
+        if not math.isfinite(number) or abs(number) <= float(jnp.finfo(dtype).max):
+            return math.nan if math.isnan(number) else float(number)  # one NaN, for `jit`'s cache
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        if low <= number <= high and number == int(number):
+            return int(number)
+    raise ValueError(f"fill_value is {value!r}, which x's dtype {dtype} cannot hold.")
 
 
 def _looks_channels_first(x: Shape, output: Shape) -> bool:

@@ -29,8 +29,16 @@ def select(
     """For an `(images, pixels, groups, depth)` image, whose samples' cotangent is in `layout`."""
     _, queries, _, taps = points.shape
 
+    # On the other routes a pixel visits the cells around it, of which there would be 16 or 64.
+    if sampler.mode == "cubic":
+        return bins.select(sampler, x, points, layout, device)
+
     # Under a decoder's few queries, a sort would be half of the work.
-    if isinstance(sampler, LevelSampler) and sampler.linear and are_sparse(sampler, points):
+    if (
+        isinstance(sampler, LevelSampler)
+        and sampler.mode == "linear"
+        and are_sparse(sampler, points)
+    ):
         by_bitsets, crowd = bitsets.select(sampler, x, points), queries * max(sampler.points)
         most = min(_CROWD + points.count // _SAMPLES_A_CROWDED_ONE, _MOST_MARKED)
         if crowd <= most and by_bitsets.subwarp.tiles == 1:

@@ -126,7 +126,7 @@ def sort_samples(
     def write_entries(thread: Array, points: Points, cells: Ref, order: Ref, out: Buckets) -> None:
         valid = thread < count
         sample = sample_at(points, memory.load(order, thread, where=valid))
-        fractions = [axis.fraction for axis in sample.stencil.axes if sampler.linear]
+        fractions = [axis.fraction for axis in sample.stencil.axes if sampler.span > 1]
         numbers = registers.zeros() + sample.weight, *fractions
         bits = [lax.bitcast_convert_type(number, jnp.int32) for number in numbers]
         entry = registers.pack([layout.row(sample, width), *bits])
@@ -144,7 +144,7 @@ def sort_samples(
     pairs = run(find_cells, (points,), pairs, items_per_thread=config.samples_per_thread)
     cells, order = lax.sort(pairs, num_keys=1, is_stable=True)
     out = Buckets(
-        jax.ShapeDtypeStruct((count, 2 + sampler.rank * sampler.linear), jnp.int32),
+        jax.ShapeDtypeStruct((count, 2 + sampler.rank * (sampler.span > 1)), jnp.int32),
         jax.ShapeDtypeStruct((max(count // segment, 1),), jnp.int32),
         jnp.zeros((keys.buckets, 2), jnp.int32),
     )
