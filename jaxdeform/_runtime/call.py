@@ -21,7 +21,7 @@ def call(
     """Applies an op. Optional operands come last, and may be None."""
     arrays = [operand for operand in operands if operand is not None]
     if implementation == "xla":
-        reference = functools.partial(op.batched_reference, batch_axes)
+        reference = functools.partial(op.on_xla, batch_axes)
         if op.gathers:
             return sharding.left_to_xla(reference, arrays, batch_axes)
         return reference(*arrays)

@@ -79,9 +79,7 @@ class Launch:
 
     def on_xla(self, *arrays: Array) -> list[Array]:
         function = self._xla_forward if self == self.forward else self._xla_derivative
-        for _ in range(self.mapped_axes):
-            function = jax.vmap(function)
-        return function(*arrays)
+        return self._mapped(function)(*arrays)
 
     def on_kernels(self, device: Device, *arrays: Array) -> list[Array]:
         unmapped = dataclasses.replace(self, mapped_axes=0)
@@ -130,8 +128,9 @@ class Launch:
         if self.wanted:
             return [avals[i].update(weak_type=False) for i in self.marked]
         operands = [ShapedArray(a.shape, a.dtype) for a in avals[: len(self.moving or avals)]]
+        reference = functools.partial(self.op.batched_reference, self.batch_axes)
         with sharding.without_mesh():
-            outputs = jax.eval_shape(self.forward.on_xla, *operands)
+            outputs = jax.eval_shape(self._mapped(reference), *operands)
         first, leading = avals[0], self.mapped_axes + self.batch_axes
         batch = first.sharding.update(spec=PartitionSpec(*first.sharding.spec[:leading]))
         return [
@@ -147,8 +146,13 @@ class Launch:
         returned = map(self.is_parameter, self.marked) if self.wanted else [False] * outputs
         return sharding.Shardable(self, list(map(leading, given)), list(map(leading, returned)))
 
+    def _mapped(self, function: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+        for _ in range(self.mapped_axes):
+            function = jax.vmap(function)
+        return function
+
     def _xla_forward(self, *operands: Array) -> list[Array]:
-        return self.op.batched_reference(self.batch_axes, *operands)
+        return self.op.on_xla(self.batch_axes, *operands)
 
     def _xla_derivative(self, *arrays: Array) -> list[Array]:
         count = len(self.wanted or self.moving or ())

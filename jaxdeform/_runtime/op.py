@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -77,11 +77,24 @@ class Op(abc.ABC):
 
     def batched_reference(self, batch_axes: int, *operands: Array) -> list[Array]:
         """`reference` over leading axes."""
-        function = self.reference
-        in_axes = tuple(None if i in self.parameters else 0 for i in range(len(operands)))
-        for _ in range(batch_axes):
-            function = jax.vmap(function, in_axes)
+        function = self.over_batch(self.reference, batch_axes)
         return list((jax.checkpoint(function) if self.recomputes else function)(*operands))
+
+    def on_xla(self, batch_axes: int, *operands: Array) -> list[Array]:
+        """What XLA runs: `batched_reference`, or a leaner or faster form of it."""
+        return self.batched_reference(batch_axes, *operands)
+
+    def over_batch(self, function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
+        """A function of one example's operands, over leading axes."""
+
+        def batched(*operands: Array) -> Any:
+            in_axes = tuple(None if i in self.parameters else 0 for i in range(len(operands)))
+            mapped = function
+            for _ in range(batch_axes):
+                mapped = jax.vmap(mapped, in_axes)
+            return mapped(*operands)
+
+        return batched
 
 
 def widen(array: Array) -> Array:

@@ -10,7 +10,8 @@ import jax
 from jax import Array
 
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Op, Spec
+from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.queries import Chunk, Queries, QueryOp
 from jaxdeform._sampling import gather, reference, weighted_sum
 from jaxdeform._sampling.config import Config
 from jaxdeform._sampling.image_gradient import image_gradient
@@ -22,7 +23,7 @@ from jaxdeform._shapes.indexing import Shape
 
 
 @dataclasses.dataclass(frozen=True)
-class SamplingOp(Op):
+class SamplingOp(QueryOp):
     """Operands are the image, coordinates and any weights. A subclass says what is returned."""
 
     sampler: Sampler
@@ -52,10 +53,16 @@ class SamplingOp(Op):
     @abc.abstractmethod
     def point_gradients(self, config: Any, x: Array, points: Points, dy: Array) -> Points: ...
 
-    def reference(self, *operands: Array) -> list[Array]:
+    def queries(self, *operands: Array) -> Queries:
         x, points = self.arrange(*operands)
-        samples = reference.sample(self.sampler, x, points.coordinates, points.weights)
-        return [self.combine(samples).astype(x.dtype).reshape(self.output_shape(*operands))]
+        dtype = x.dtype
+
+        def rows(x: Array, points: Points, chunk: Chunk) -> Array:
+            samples = reference.sample(self.sampler, x, chunk, points.coordinates, points.weights)
+            return self.combine(samples).astype(dtype)
+
+        scratch = reference.scratch(self.sampler, x, points.coordinates)
+        return Queries(rows, x, points, self.output_shape(*operands), scratch)
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         x, points = jax.eval_shape(self.arrange, *operands)

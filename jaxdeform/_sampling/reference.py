@@ -1,12 +1,14 @@
 """Sampling in `jax.numpy`: the part that the XLA definitions of all sampling ops share."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdeform._sampling.sampler import Sampler
+from jaxdeform._runtime.queries import Chunk, Scratch
+from jaxdeform._sampling.sampler import Axis, Sampler
 from jaxdeform._shapes.indexing import total
 
 # XLA's GPU code for a reduction over gathers is many times slower than for additions. Past this
@@ -14,12 +16,15 @@ from jaxdeform._shapes.indexing import total
 _MOST_ADDITIONS = 64
 
 
-def sample(sampler: Sampler, x: Array, coordinates: Array, weights: Array | None) -> Array:
+def sample(
+    sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array, weights: Array | None
+) -> Array:
     """The weighted samples of one example, in float32 at least.
 
     Args:
       sampler: says where they fall.
       x: `(pixels, groups, depth)`.
+      chunk: which of the example's queries these are.
       coordinates: `(queries, groups, points, rank)`.
       weights: `(queries, groups, points)`.
 
@@ -30,9 +35,8 @@ def sample(sampler: Sampler, x: Array, coordinates: Array, weights: Array | None
     dtype = jnp.float64 if any(a.dtype == jnp.float64 for a in arrays) else jnp.float32
     # Widened before the gather, so that its transpose sums in float32.
     x, coordinates = x.astype(dtype), coordinates.astype(dtype)
-    query, group, point = (
-        lax.broadcasted_iota(jnp.int32, coordinates.shape[:3], axis) for axis in range(3)
-    )
+    query = lax.broadcast_in_dim(chunk.numbers, coordinates.shape[:3], (0,))
+    group, point = (lax.broadcasted_iota(jnp.int32, query.shape, axis) for axis in (1, 2))
     stencil = sampler.locate(query, point, jnp.unstack(lax.stop_gradient(coordinates), axis=-1))
 
     # Zeros with a derivative of one: they give autodiff the slopes that the kernels use.
@@ -42,18 +46,50 @@ def sample(sampler: Sampler, x: Array, coordinates: Array, weights: Array | None
         axis._replace(fraction=axis.fraction + axis.slope * nudge)
         for axis, nudge in zip(stencil.axes, nudges, strict=True)
     ]
+    if chunk.on_cpu:
+        axes = _stored(axes)
     scale = 1.0 if weights is None else weights.astype(dtype)
     coefficients = dataclasses.replace(stencil, axes=axes).coefficients(scale)
 
+    pixels = [jnp.where(inside, pixel, sampler.pixels) for pixel, inside in stencil.pixels()]
+    if chunk.on_cpu:
+        return _as_one_product(x, pixels, group, coefficients)
     samples: Any = 0
-    for (pixel, inside), coefficient in zip(stencil.pixels(), coefficients, strict=True):
-        rows = x.at[jnp.where(inside, pixel, sampler.pixels), group]
-        values = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        samples += values * coefficient[..., None]
+    for pixel, coefficient in zip(pixels, coefficients, strict=True):
+        samples += _read(x, pixel, group) * coefficient[..., None]
     return samples
+
+
+def scratch(sampler: Sampler, x: Array, coordinates: Array) -> Scratch:
+    """For one query of `sample`. Each corner has an index and a coefficient, and on a CPU also the
+    pixel and its gradient."""
+    samples, corners = math.prod(coordinates.shape[1:3]), len(sampler.corners)
+    word = max(x.dtype.itemsize, 4)
+    floats = corners * (2 * x.shape[-1] + 8), 2 * corners + 4
+    return Scratch(*(samples * count * word for count in floats))
 
 
 def sum_points(samples: Array) -> Array:
     """`(queries, groups, depth)`, from what `sample` returns."""
     few = samples.shape[2] <= _MOST_ADDITIONS
     return total(jnp.unstack(samples, axis=2)) if few else samples.sum(2)
+
+
+def _read(x: Array, pixel: Array, group: Array) -> Array:
+    return x.at[pixel, group].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _stored(axes: list[Axis]) -> list[Axis]:
+    """The same axes. XLA's CPU code would find their fractions anew for each corner and channel,
+    and it fuses across a barrier, but not across a loop."""
+    fractions = lax.map(jnp.copy, jnp.stack([axis.fraction.ravel() for axis in axes]))
+    pairs = zip(axes, jnp.unstack(fractions), strict=True)
+    return [axis._replace(fraction=stored.reshape(axis.low.shape)) for axis, stored in pairs]
+
+
+def _as_one_product(x: Array, pixels: list[Array], group: Array, factors: list[Array]) -> Array:
+    """The sum over the corners, in the form whose gradient XLA's CPU code runs fastest."""
+    pixel, factor = (jnp.stack([a.ravel() for a in each], 1) for each in (pixels, factors))
+    values = _read(x, pixel, group.reshape(-1, 1))
+    samples = jnp.einsum("scd,sc->sd", values, factor, precision=lax.Precision.HIGHEST)
+    return samples.reshape(*group.shape, -1)

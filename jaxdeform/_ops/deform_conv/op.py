@@ -16,7 +16,8 @@ from jaxdeform._ops.deform_conv.fused.planes import Planes
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.chunks import in_chunks
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Op, Spec
+from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.queries import Queries, QueryOp
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import image_gradient
 from jaxdeform._sampling.layouts import Layout
@@ -26,7 +27,7 @@ from jaxdeform._sampling.samples import Points
 
 
 @dataclasses.dataclass(frozen=True)
-class DeformConv(Op):
+class DeformConv(QueryOp):
     """Operands are `x`, `offset`, `kernel` and any `mask`."""
 
     sampler: WindowSampler
@@ -37,8 +38,8 @@ class DeformConv(Op):
     linear = (0, 2, 3)
     gathers = True
 
-    def reference(self, *operands: Array) -> list[Array]:
-        return [reference.deform_conv(self.sampler, self.product, *operands)]
+    def queries(self, *operands: Array) -> Queries:
+        return reference.deform_conv(self.sampler, self.product, *operands)
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         x, points, kernel = jax.eval_shape(self._arrange, *operands)

@@ -7,10 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdeform._runtime.queries import Chunk, Queries, Scratch
 from jaxdeform._sampling.layouts import Columns
 from jaxdeform._sampling.op import arrange_window
 from jaxdeform._sampling.positions import WindowSampler
-from jaxdeform._sampling.reference import sample
+from jaxdeform._sampling.reference import sample, scratch
+from jaxdeform._sampling.samples import Points
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +47,18 @@ def deform_conv(
     offset: Array,
     kernel: Array,
     mask: Array | None = None,
-) -> Array:
+) -> Queries:
     x, points = arrange_window(sampler, x, offset, mask)
-    samples = sample(sampler, x, points.coordinates, points.weights).astype(x.dtype)
-    columns = samples.reshape(*samples.shape[:3], -1, product.layout.section).swapaxes(2, 3)
-    columns = columns.reshape(columns.shape[0], product.weight_groups, -1)
-    y = product.einsum("qwr,wrf->qwf", columns, product.matrix(kernel))
-    return y.reshape(*offset.shape[:-1], -1)
+    dtype = x.dtype
+
+    def rows(shared: tuple[Array, Array], points: Points, chunk: Chunk) -> Array:
+        x, matrix = shared
+        samples = sample(sampler, x, chunk, points.coordinates, points.weights).astype(dtype)
+        columns = samples.reshape(*samples.shape[:3], -1, product.layout.section).swapaxes(2, 3)
+        columns = columns.reshape(columns.shape[0], product.weight_groups, -1)
+        return product.einsum("qwr,wrf->qwf", columns, matrix.astype(dtype))
+
+    shape = *offset.shape[:-1], kernel.shape[-1]
+    columns = 2 * product.taps * product.channels * dtype.itemsize  # and their gradient
+    sizes = Scratch(*(size + columns for size in scratch(sampler, x, points.coordinates)))
+    return Queries(rows, (x, product.matrix(kernel)), points, shape, sizes)

@@ -1,0 +1,150 @@
+"""Runs an XLA definition on a chunk of its queries at a time, to bound its scratch.
+
+Every chunk spans the whole batch, so a batch that is sharded stays so. The loop is a `scan` of a
+checkpointed body, which JAX transforms by its own rules.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.export import is_symbolic_dim
+
+from jaxdeform._runtime.op import Op, widen
+from jaxdeform._shapes.indexing import Shape, cdiv, even_part
+
+# The bytes of scratch for one chunk. A CPU is fastest on what its caches hold. An accelerator is
+# fastest with no loop, so it gets one only where memory calls for it.
+CPU_SCRATCH = 2**24
+ACCELERATOR_SCRATCH = 3 * 2**29
+# Each chunk reads the parameters and adds to their gradient, so it is several times their size.
+_SCRATCH_A_PARAMETER = 8
+
+
+class Chunk(NamedTuple):
+    numbers: Array  # int32: which of an example's queries it holds
+    on_cpu: bool = False  # whether it is known to be for a CPU, which may want another form
+
+
+class Scratch(NamedTuple):
+    """About the bytes that one query's gradient takes. XLA fuses less on a CPU."""
+
+    cpu: int
+    accelerator: int
+
+
+class Queries(NamedTuple):
+    """One example's output, as rows that can be computed apart.
+
+    Attributes:
+      rows: `rows(shared, own, chunk)` gives a row for each query of a `Chunk`. It should index
+        `shared` as it comes: XLA then adds each chunk's gradient in place.
+      shared: a pytree that all queries read. `rows` may get it widened to float32.
+      own: a pytree whose arrays have a row for each query.
+      shape: of the output, which is the rows reshaped.
+      scratch: for each query.
+    """
+
+    rows: Callable[[Any, Any, Chunk], Array]
+    shared: Any
+    own: Any
+    shape: Shape
+    scratch: Scratch
+
+    @property
+    def length(self) -> int:
+        return jax.tree.leaves(self.own)[0].shape[0]
+
+    def at_once(self) -> Array:
+        everything = Chunk(lax.iota(jnp.int32, self.length))
+        return self.rows(self.shared, self.own, everything).reshape(self.shape)
+
+    def in_chunks(self, size: int, on_cpu: bool) -> Array:
+        """The last chunk is filled up with the last query, so it reads no pixel that none does."""
+        chunks = cdiv(self.length, size)
+        # Outside the loop, so that the chunks' gradients are summed in float32.
+        shared = jax.tree.map(widen, self.shared)
+
+        # The loop's arrays are flat, since XLA's CPU code copies short last axes slowly.
+        def split(array: Array) -> Array:
+            if spare := chunks * size - self.length:
+                filling = jnp.broadcast_to(array[-1:], (spare, *array.shape[1:]))
+                array = jnp.concatenate([array, filling])
+            return array.reshape(chunks, -1)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def on_chunk(first: Array, flat: Any) -> Array:
+            own = jax.tree.map(lambda part, a: part.reshape(size, *a.shape[1:]), flat, self.own)
+            numbers = jnp.minimum(first + lax.iota(jnp.int32, size), self.length - 1)
+            return self.rows(shared, own, Chunk(numbers, on_cpu)).ravel()
+
+        firsts = size * lax.iota(jnp.int32, chunks)
+        rows = lax.map(lambda step: on_chunk(*step), (firsts, jax.tree.map(split, self.own)))
+        return rows.ravel()[: math.prod(self.shape)].reshape(self.shape)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    """What decides a loop, for one example."""
+
+    length: int
+    scratch: Scratch
+    copies: int  # bytes that a loop adds: it lays out chunk by chunk what it reads and writes
+
+    @classmethod
+    def of(cls, queries: Queries) -> "_Sizes":
+        arrays = *jax.tree.leaves(queries.own), jax.eval_shape(queries.at_once)
+        copies = 2 * sum(array.size * array.dtype.itemsize for array in arrays)
+        return cls(queries.length, queries.scratch, copies)
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryOp(Op):
+    """An op with one output, whose definition is `Queries`."""
+
+    @abc.abstractmethod
+    def queries(self, *operands: Any) -> Queries:
+        """For one example. This is the specification."""
+
+    def reference(self, *operands: Array) -> list[Array]:
+        return [self.queries(*operands).at_once()]
+
+    def on_xla(self, batch_axes: int, *operands: Array) -> list[Array]:
+        whole = functools.partial(self.batched_reference, batch_axes)
+        if any(is_symbolic_dim(size) for operand in operands for size in operand.shape):
+            return whole(*operands)
+        measure = self.over_batch(lambda *one: _Sizes.of(self.queries(*one)), batch_axes)
+        sizes = jax.eval_shape(measure, *operands)
+        examples = math.prod(operands[0].shape[:batch_axes])
+        parameters = sum(operands[i].size * operands[i].dtype.itemsize for i in self.parameters)
+
+        def within(most: int, query_bytes: int, copies: int, on_cpu: bool) -> Callable[..., Any]:
+            """All at once, unless a loop takes less."""
+            if examples * (sizes.length * query_bytes - copies) <= most or sizes.length == 1:
+                return whole
+            room = max(most, _SCRATCH_A_PARAMETER * parameters)
+            size = _chunk_size(sizes.length, max(room // (examples * query_bytes), 1))
+            return self.over_batch(
+                lambda *one: [self.queries(*one).in_chunks(size, on_cpu)], batch_axes
+            )
+
+        cpu = within(CPU_SCRATCH, sizes.scratch.cpu, 0, True)
+        elsewhere = within(ACCELERATOR_SCRATCH, sizes.scratch.accelerator, sizes.copies, False)
+        if cpu is elsewhere:
+            return whole(*operands)
+        either = functools.partial(lax.platform_dependent, cpu=cpu, default=elsewhere)
+        return jax.checkpoint(either)(*operands)
+
+
+def _chunk_size(length: int, most: int) -> int:
+    """One that divides `length`, which saves copying to pad it, unless that doubles the chunks."""
+    fewest = cdiv(length, most)
+    divisors = (length // chunks for chunks in range(fewest, 2 * fewest) if length % chunks == 0)
+    return next(divisors, even_part(length, most))

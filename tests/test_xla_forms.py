@@ -1,0 +1,203 @@
+"""The forms that XLA runs on large inputs, here on small ones: chunks of queries, and shifts.
+
+The oracle is the plain definition, which the other tests hold to loops and to torch.
+"""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+
+import jaxdeform as jd
+from jaxdeform._examples import EXAMPLES
+from jaxdeform._ops.depthwise_conv import op as depthwise
+from jaxdeform._runtime import queries
+from tests.conformance import gradients, name_of
+from tests.conformance.test_sharding import assert_stays_sharded
+from tests.conformance.test_transformations import first_order_programs
+from tests.harness import (
+    LIMITS,
+    ON_GPU,
+    assert_close,
+    bf16,
+    cases,
+    cotangent_for,
+    f16,
+    normal,
+    thorough,
+    with_gradients,
+    xla_oracle,
+)
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="runs in the suite without a GPU")
+
+SAMPLING = ["deform_conv", "deform_im2col", "deform_aggregate", "deform_attention", "grid_sample"]
+BY_NAME = {name_of(example): example for example in EXAMPLES}
+with_another_form = pytest.mark.parametrize("name", [*SAMPLING, "depthwise_conv"])
+
+
+@contextlib.contextmanager
+def as_if_large(size=2, on_cpu=True):
+    """Chunks have `size` queries, in a CPU's form or in an accelerator's."""
+    in_chunks = queries.Queries.in_chunks
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(depthwise, "FEWEST_FOR_SHIFTS", 0)
+        patch.setattr(queries, "CPU_SCRATCH", 0)
+        patch.setattr(queries.Queries, "in_chunks", lambda q, *_: in_chunks(q, size, on_cpu))
+        yield
+    jax.clear_caches()
+
+
+def assert_same_as_plain(program, *arrays, **form):
+    want = jax.jit(program)(*arrays)
+    with as_if_large(**form):
+        traced = jax.jit(program).trace(*arrays)
+        assert "platform_index" in str(traced.jaxpr)
+        assert_close(traced.lower().compile()(*arrays), want, 2e-5)
+
+
+def on_xla(name):
+    return functools.partial(BY_NAME[name], implementation="xla")
+
+
+def test_a_large_call_on_a_cpu_is_the_same_as_its_small_parts():
+    """It has chunks and shifts as it stands, and a prime number of queries."""
+
+    def layer(arrays):
+        x = jd.deform_conv(arrays["x"], arrays["offset"], normal(2, (3, 32, 32), scale=0.1))
+        return jd.depthwise_conv(x, normal(3, (9, 1, 32), scale=0.3))
+
+    arrays = {"x": normal(0, (32, 251, 32)), "offset": normal(1, (32, 251, 6))}
+    whole = jax.jit(gradients(layer)).lower(arrays)
+    assert "while" in whole.as_text() and "convolution" not in whole.as_text()
+    first = {name: array[:1] for name, array in arrays.items()}
+    part = jax.jit(gradients(layer)).lower(first)
+    assert "while" not in part.as_text() and "convolution" in part.as_text()
+    got = jax.tree.map(lambda g: g[:1], whole.compile()(arrays)[1])
+    assert_close(got, part.compile()(first)[1], 1e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("name", SAMPLING)
+def test_chunks_with_a_short_last_one(name, on_cpu):
+    size = 3 if name == "grid_sample" else 2
+    arrays = BY_NAME[name].arrays((2, 3))
+    assert_same_as_plain(gradients(on_xla(name)), arrays, size=size, on_cpu=on_cpu)
+
+
+@pytest.mark.thorough
+@with_another_form
+def test_transformations(name):
+    programs, inputs = zip(*first_order_programs(BY_NAME[name]).values(), strict=True)
+    assert_same_as_plain(
+        lambda inputs: [p(on_xla(name))(a) for p, a in zip(programs, inputs, strict=True)], inputs
+    )
+
+
+@pytest.mark.thorough
+@with_another_form
+def test_tangents_transposes_and_second_derivatives(name):
+    function, tangents = on_xla(name), BY_NAME[name].arrays((2,), seed=1)
+    image = next(iter(tangents))
+
+    def program(arrays):
+        y, tangent = jax.jvp(function, (arrays,), (tangents,))
+        back = jax.linear_transpose(lambda x: function(arrays | {image: x}), arrays[image])(y)
+        return tangent, back, jax.jvp(gradients(function), (arrays,), (tangents,))[1]
+
+    assert_same_as_plain(program, BY_NAME[name].arrays((2,)))
+
+
+@pytest.mark.thorough
+@with_another_form
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+@pytest.mark.parametrize("implementation", ["xla", None])
+def test_a_sharded_batch_stays_sharded(name, mode, implementation):
+    with as_if_large():
+        assert_stays_sharded(BY_NAME[name], mode, implementation)
+
+
+@pytest.mark.thorough
+@with_another_form
+def test_a_program_for_any_platform(name):
+    program, arrays = gradients(BY_NAME[name]), BY_NAME[name].arrays((2,))
+    with as_if_large():
+        exported = export.export(jax.jit(program), platforms=["cpu", "tpu"])(arrays)
+    assert_close(exported.call(arrays), jax.jit(program)(arrays), 2e-5)
+
+
+@pytest.mark.thorough
+@with_another_form
+@pytest.mark.parametrize("dtype", [bf16, f16, "float64"])
+def test_accuracy(name, dtype):
+    example = BY_NAME[name]
+    function = functools.partial(example.op, **example.options)
+    with jax.enable_x64(dtype == "float64"):
+        arrays = example.arrays((8,), jnp.dtype(dtype))
+        cotangent = cotangent_for(function, arrays)
+        with as_if_large():
+            got = with_gradients(function)(arrays, cotangent)
+    assert {array.dtype.name for array in jax.tree.leaves(got)} == {dtype}
+    wide = jax.tree.map(lambda a: np.asarray(a, np.float64), (arrays, cotangent))
+    assert_close(got, xla_oracle(function)(*wide), LIMITS[dtype])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_the_chunks_of_a_16_bit_gradient_are_summed_in_float32(on_cpu):
+    def total(x, kernel):
+        offset = -jnp.arange(1024.0)[:, None]  # all to the first pixel
+        return jd.deform_conv(x, offset, kernel).astype(jnp.float32).sum()
+
+    with as_if_large(1, on_cpu):
+        dx, dkernel = jax.grad(total, (0, 1))(jnp.ones((1024, 1), bf16), jnp.ones((1, 1, 1), bf16))
+    assert dx[0, 0] == dkernel[0, 0, 0] == 1024
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_what_fills_the_last_chunk_reads_no_other_pixel(on_cpu):
+    x = jnp.array([jnp.inf, 2, 3, jnp.inf])[:, None]
+    offset = 1 - jnp.arange(4.0)[:, None]  # all to the second pixel
+    with as_if_large(3, on_cpu):
+        dkernel = jax.grad(lambda k: jd.deform_conv(x, offset, k).sum())(jnp.ones((1, 1, 1)))
+    assert dkernel == 8
+
+
+# The image, the kernel's window, its multiplier, and options.
+WINDOWS = {
+    "strides and dilation": ((11, 9), (3, 2), 2, {"strides": (2, 3), "kernel_dilation": (2, 1)}),
+    "negative padding": ((9, 8), (2, 3), 1, {"padding": ((-1, 2), (3, -2)), "strides": 2}),
+    "blocks of rows": ((12, 10), (13, 11), 1, {}),
+    "long rows": ((3, 67), (2, 67), 1, {"kernel_dilation": (1, 2)}),
+    "1-D": ((131,), (4,), 3, {"padding": "CAUSAL"}),
+    "3-D": ((5, 9, 9), (2, 9, 8), 1, {"padding": "CIRCULAR"}),
+}
+
+
+@pytest.mark.thorough
+@cases(WINDOWS)
+def test_shifts(case):
+    image, window, multiplier, options = case
+    arrays = {"x": normal(0, (2, *image, 3)), "kernel": normal(1, (*window, 1, 3 * multiplier))}
+    function = functools.partial(jd.depthwise_conv, **options, implementation="xla")
+    assert_same_as_plain(with_gradients(function), arrays, cotangent_for(function, arrays))
+
+
+@pytest.mark.parametrize("op", [thorough("deform_conv"), "depthwise_conv"])
+def test_a_program_does_not_grow_with_its_window(op):
+    def lines(size):
+        shapes = {"x": (2, 56, 56, 32), "kernel": (size, size, 1, 32)}
+        if op == "deform_conv":
+            shapes["offset"] = 2, 56, 56, 2 * size**2
+        arrays = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        forward = jax.jit(getattr(jd, op)).lower(**arrays)
+        return forward.as_text().count("\n")
+
+    assert lines(31) < 2.5 * lines(7)  # it has 20 times the taps
