@@ -3,20 +3,17 @@
 import argparse
 import contextlib
 import dataclasses
-import hashlib
 import importlib.metadata
 import os
 import pathlib
 import re
 import signal
-import subprocess
 import sys
 import time
 
 import jax
 
-import jaxdeform
-from benchmarks import catalog, measure, published, records, report, tables, workers
+from benchmarks import catalog, measure, published, records, report, source, tables, workers
 from benchmarks.contenders import installed
 from benchmarks.records import Record, Records, Setting, Task
 
@@ -82,20 +79,9 @@ def _setting(commit: str | None) -> Setting:
         raise ValueError(f"the benchmark needs an NVIDIA GPU, but JAX runs on {backend}")
     packages = filter(installed, ("jax", "flax", *published.PEER_PACKAGES))
     versions = {package: importlib.metadata.version(package) for package in packages}
-    return Setting(jax.devices()[0].device_kind, versions, commit or _commit(), _source_digest())
-
-
-def _commit() -> str:
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    with contextlib.suppress(FileNotFoundError, subprocess.CalledProcessError):
-        found = subprocess.run(command, cwd=report.ROOT, capture_output=True, check=True)
-        return found.stdout.decode().strip()
-    raise ValueError("git does not know this copy, so name its commit with --commit")
-
-
-def _source_digest() -> str:
-    files = sorted(pathlib.Path(jaxdeform.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    return Setting(
+        jax.devices()[0].device_kind, versions, commit or source.commit(), source.digest()
+    )
 
 
 def _default_jobs() -> int:
@@ -106,9 +92,9 @@ def _default_jobs() -> int:
 
 def _refuse_others(path: pathlib.Path, kept: Records, setting: Setting | None) -> None:
     """A run goes on only with the same code, and measures only on the same card and versions."""
-    source = _source_digest()
+    digest = source.digest()
     for theirs in (record.setting for record in kept.values()):
-        if theirs.source != source:
+        if theirs.source != digest:
             raise ValueError(f"{path} has figures from other code. Remove it, or name another.")
         if setting and dataclasses.replace(theirs, commit=setting.commit) != setting:
             raise ValueError(f"{path} has figures from {theirs}, not from {setting}.")

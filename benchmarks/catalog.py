@@ -84,6 +84,17 @@ STEPS = [
     *(Task("steps", case, "bfloat16") for case in steps.CASES if case != "detr-6-layers: torch"),
     *(Task("steps", case, "float32") for case in steps.CASES if case.startswith("resnet")),
 ]
+ON_CPU = [
+    Task(op, case, "float32")
+    for op, cases in {
+        "deform_conv": ["rcnn-c3", "rcnn-c5", "edvr"],
+        "deform_aggregate": ["dcnv4-s1"],
+        "deform_attention": ["detr-encoder"],
+        "grid_sample": [*sampling.FEATURE_WARPS, *sampling.FEW_CHANNELS],
+        "depthwise_conv": EACH_OP["depthwise_conv"],
+    }.items()
+    for case in cases
+]
 
 
 def tasks_of(groups: Iterable[Group], dtypes: Iterable[str] = ("bfloat16",)) -> list[Task]:

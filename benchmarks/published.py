@@ -9,6 +9,7 @@ from benchmarks.records import Record, Records
 FOLDER = pathlib.Path(__file__).parent / "results"
 # Peers that the benchmark cannot run. Each line's `source` says where its figures came from.
 SEPARATE_RUNS = FOLDER / "separate_runs.jsonl"
+ON_CPU = FOLDER / "cpu.jsonl"
 PEER_PACKAGES = "torch", "torchvision", "deformops"
 
 
@@ -27,6 +28,15 @@ def update(new: Records) -> None:
     for op in {task.op for task in new}:
         tasks = [task for task in catalog.PUBLISHED if task.op == op and task in kept]
         _file(op).write_text("".join(kept[task].line() for task in tasks))
+
+
+def read_on_cpu() -> Records:
+    return records.read([ON_CPU] if ON_CPU.exists() else [])
+
+
+def update_on_cpu(record: Record) -> None:
+    kept = read_on_cpu() | {record.task: record}
+    ON_CPU.write_text("".join(kept[task].line() for task in catalog.ON_CPU if task in kept))
 
 
 def require_peers(record: Record) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 # A peer is to be beaten. A limit computes something cheaper, so its result is not checked.
 Role = Literal["ours", "peer", "limit"]
 OURS = "jaxdeform"
+WHOLE_BATCH = "jaxdeform, whole batch"  # on a CPU, where only its scratch is found
 
 
 class Task(NamedTuple):

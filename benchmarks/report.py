@@ -61,6 +61,7 @@ def _tables(figures: Records) -> dict[str, str]:
         "small": tables.both_clocks(figures, small),
         "offsets": tables.variations(figures, tasks_of([catalog.OFFSETS])),
         "other cards": tables.speed_ups(figures, catalog.OTHER_CARDS),
+        "cpu": tables.on_cpu(published.read_on_cpu(), catalog.ON_CPU),
     }
 
 

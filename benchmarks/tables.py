@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks import catalog, speedups
 from benchmarks.catalog import DTYPES, Group
-from benchmarks.records import OURS, Records, Result, Task
+from benchmarks.records import OURS, WHOLE_BATCH, Records, Result, Task
 from benchmarks.speedups import Clock, compare
 
 ABSENT = "not measured"
@@ -78,7 +78,7 @@ def steps_in_full(records: Records) -> str:
     models = [task._replace(case=catalog.stem(task.case)) for task in records if task.op == "steps"]
     for task in dict.fromkeys(models):
         for name, r in _step_results(records, task).items():
-            times = [_pair([us / 1000 for us in t], "{:.1f}") for t in (r.wall_us, r.device_us)]
+            times = map(_milliseconds, (r.wall_us, r.device_us))
             cells = [*times, _megabytes(r)] if r.wall_us else ["failed", "", ""]
             rows.append([task.case, task.dtype, name, *cells])
     return _markdown(rows)
@@ -111,6 +111,23 @@ def losses(records: Records, tasks: Iterable[Task]) -> str:
             ratios = [_pair(c.ratios, "{:.2f}x") if c else "" for c in both]
             rows.append([name, task.dtype, *ratios, "; ".join(winners)])
     return _markdown(rows) if rows[1:] else "No measured case loses."
+
+
+def on_cpu(records: Records, tasks: Iterable[Task]) -> str:
+    """Wall-clock milliseconds beside the fastest peer's, and then the setting."""
+    rows = [["op", "case", "ms", "torch's ms", "speed-up", "scratch MB", "at the whole batch"]]
+    for task in tasks:
+        if not (record := records.get(task)):
+            rows.append([f"`{task.op}`", task.case, ABSENT, *[""] * 4])
+            continue
+        ours, peer = record.results[OURS], ["", ""]
+        if times := [r.wall_us for r in record.results.values() if r.role == "peer"]:
+            best = [min(each) for each in zip(*times, strict=True)]
+            ratios = [theirs / us for theirs, us in zip(best, ours.wall_us, strict=True)]
+            peer = [_milliseconds(best), _pair(ratios, "{:.2f}x")]
+        scratch = map(_megabytes, (ours, record.results[WHOLE_BATCH]))
+        rows.append([f"`{task.op}`", task.case, _milliseconds(ours.wall_us), *peer, *scratch])
+    return f"{_markdown(rows)}\n\n{settings(records)}"
 
 
 def failures(records: Records) -> str:
@@ -188,6 +205,10 @@ def _time_and_ratio(records: Records, task: Task, clock: Clock = "device_us") ->
 def _times(records: Records, task: Task, name: str) -> str:
     result = records[task].results.get(name) if task in records else None
     return (_pair(result.device_us) or "failed") if result else ""
+
+
+def _milliseconds(microseconds: Iterable[float]) -> str:
+    return _pair([us / 1000 for us in microseconds], "{:.1f}")
 
 
 def _megabytes(result: Result) -> str:

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import catalog, published, records, report, workers
+from benchmarks import catalog, published, records, report, source, workers
 from benchmarks.records import OURS, Result, Setting, Task
 
 VERSIONS = dict.fromkeys(["jax", *published.PEER_PACKAGES], "1.0")
@@ -19,7 +19,8 @@ def test_the_pages_are_what_the_results_give():
 
 
 def test_the_results_hold_nothing_but_the_current_run():
-    files = [path for path in published.FOLDER.iterdir() if path != published.SEPARATE_RUNS]
+    assert published.read_on_cpu().keys() <= set(catalog.ON_CPU)
+    files = set(published.FOLDER.iterdir()) - {published.SEPARATE_RUNS, published.ON_CPU}
     assert sum(len(path.read_text().splitlines()) for path in files) == len(published.read())
 
 
@@ -49,7 +50,7 @@ class Machine:
     more: dict = dataclasses.field(default_factory=dict)  # results, by case
 
     def setting(self, commit):
-        return Setting(self.card, self.versions, commit or "abc", command._source_digest())
+        return Setting(self.card, self.versions, commit or "abc", source.digest())
 
     def side_by_side(self, _, jobs, *options):
         for task, peers in jobs:
@@ -167,7 +168,7 @@ def test_figures_from_elsewhere_are_refused(machine, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run("--case fpn yolo --json kept")
     assert "from A card" in capsys.readouterr().err
-    monkeypatch.setattr(command, "_source_digest", lambda: "another")
+    monkeypatch.setattr(source, "digest", lambda: "another")
     with pytest.raises(SystemExit):
         run("--case fpn --json kept")
     assert "from other code" in capsys.readouterr().err
