@@ -1,6 +1,7 @@
 """Turns records into Markdown tables. A pair is forward / forward + backward."""
 
 from collections.abc import Iterable, Sequence
+from operator import truediv
 
 from benchmarks import catalog, speedups
 from benchmarks.catalog import DTYPES, Group
@@ -115,18 +116,20 @@ def losses(records: Records, tasks: Iterable[Task]) -> str:
 
 def on_cpu(records: Records, tasks: Iterable[Task]) -> str:
     """Wall-clock milliseconds beside the fastest peer's, and then the setting."""
-    rows = [["op", "case", "ms", "torch's ms", "speed-up", "scratch MB", "at the whole batch"]]
+    ratios = "speed-up", "by processor time"
+    rows = [["op", "case", "ms", "torch's ms", *ratios, "scratch MB", "at the whole batch"]]
     for task in tasks:
-        if not (record := records.get(task)):
-            rows.append([f"`{task.op}`", task.case, ABSENT, *[""] * 4])
-            continue
-        ours, peer = record.results[OURS], ["", ""]
-        if times := [r.wall_us for r in record.results.values() if r.role == "peer"]:
-            best = [min(each) for each in zip(*times, strict=True)]
-            ratios = [theirs / us for theirs, us in zip(best, ours.wall_us, strict=True)]
-            peer = [_milliseconds(best), _pair(ratios, "{:.2f}x")]
-        scratch = map(_megabytes, (ours, record.results[WHOLE_BATCH]))
-        rows.append([f"`{task.op}`", task.case, _milliseconds(ours.wall_us), *peer, *scratch])
+        cells = [ABSENT, *[""] * 5]
+        if record := records.get(task):
+            ours, against = record.results[OURS], [""] * 3
+            if peers := [result for result in record.results.values() if result.role == "peer"]:
+                best = _least(peer.wall_us for peer in peers)
+                busy = _least(peer.device_us for peer in peers)
+                both = map(truediv, best, ours.wall_us), map(truediv, busy, ours.device_us)
+                against = [_milliseconds(best), *(_pair(each, "{:.2f}x") for each in both)]
+            scratch = map(_megabytes, (ours, record.results[WHOLE_BATCH]))
+            cells = [_milliseconds(ours.wall_us), *against, *scratch]
+        rows.append([f"`{task.op}`", task.case, *cells])
     return f"{_markdown(rows)}\n\n{settings(records)}"
 
 
@@ -205,6 +208,10 @@ def _time_and_ratio(records: Records, task: Task, clock: Clock = "device_us") ->
 def _times(records: Records, task: Task, name: str) -> str:
     result = records[task].results.get(name) if task in records else None
     return (_pair(result.device_us) or "failed") if result else ""
+
+
+def _least(times: Iterable[Sequence[float]]) -> list[float]:
+    return [min(each) for each in zip(*times, strict=True)]
 
 
 def _milliseconds(microseconds: Iterable[float]) -> str:

@@ -40,17 +40,15 @@ CALLS = {
 }
 
 
-def scratch_and_arrays(name, times, implementation, device):
+def scratch_and_arrays(name, times, implementation, place=lambda arrays: arrays):
     """The bytes of both passes' scratch, and of their inputs and outputs, at `times` the batch."""
     batch, example = CALLS[name]
-    spec = functools.partial(
-        jax.ShapeDtypeStruct, dtype=jnp.float32, sharding=jax.sharding.SingleDeviceSharding(device)
-    )
+    spec = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     arrays = {
         array: spec(shape if array == "kernel" else (times * batch, *shape))
         for array, shape in example.shapes.items()
     }
     function = functools.partial(example.op, **example.options, implementation=implementation)
     cotangent = spec(jax.eval_shape(function, **arrays).shape)
-    memory = with_gradients(function).lower(arrays, cotangent).compile().memory_analysis()
+    memory = with_gradients(function).lower(*place((arrays, cotangent))).compile().memory_analysis()
     return memory.temp_size_in_bytes, memory.argument_size_in_bytes + memory.output_size_in_bytes

@@ -72,6 +72,7 @@ def machine(monkeypatch, tmp_path):
         shutil.copy(report.ROOT / page, tmp_path / page)
     monkeypatch.setattr(report, "ROOT", tmp_path)
     monkeypatch.setattr(published, "FOLDER", tmp_path / "results")
+    monkeypatch.setattr(catalog, "ON_CPU", [])
     monkeypatch.chdir(tmp_path)
     return machine
 
