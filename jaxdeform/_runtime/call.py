@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdeform._runtime import autodiff, batching, lowering, sharding
 from jaxdeform._runtime.launch import Launch
-from jaxdeform._runtime.op import Implementation, Kernels, Op
+from jaxdeform._runtime.op import AsIfLarge, Implementation, Kernels, Op
 
 autodiff.register()
 batching.register()
@@ -16,12 +16,16 @@ lowering.register()
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def call(
-    op: Op, implementation: Implementation | Kernels, batch_axes: int, *operands: Array | None
+    op: Op,
+    implementation: Implementation | Kernels | AsIfLarge,
+    batch_axes: int,
+    *operands: Array | None,
 ) -> list[Array]:
     """Applies an op. Optional operands come last, and may be None."""
     arrays = [operand for operand in operands if operand is not None]
-    if implementation == "xla":
-        reference = functools.partial(op.batched_reference, batch_axes)
+    if implementation == "xla" or isinstance(implementation, AsIfLarge):
+        form = None if implementation == "xla" else implementation
+        reference = functools.partial(op.on_xla, batch_axes, form=form)
         if op.gathers:
             return sharding.left_to_xla(reference, arrays, batch_axes)
         return reference(*arrays)

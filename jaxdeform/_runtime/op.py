@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -32,8 +32,21 @@ class Kernels:
     max_elements: int = 2**29
 
 
+@dataclasses.dataclass(frozen=True)
+class AsIfLarge:
+    """Another private `implementation`: "xla", in the form that it takes for a large call.
+
+    Attributes:
+      queries: in a chunk.
+      on_cpu: whether a chunk is in a CPU's form, or an accelerator's.
+    """
+
+    queries: int = 2
+    on_cpu: bool = True
+
+
 def check_implementation(value: Any) -> None:
-    if not isinstance(value, Kernels):
+    if not isinstance(value, Kernels | AsIfLarge):
         checks.one_of("implementation", value, (None, "pallas", "xla"))
 
 
@@ -77,11 +90,26 @@ class Op(abc.ABC):
 
     def batched_reference(self, batch_axes: int, *operands: Array) -> list[Array]:
         """`reference` over leading axes."""
-        function = self.reference
-        in_axes = tuple(None if i in self.parameters else 0 for i in range(len(operands)))
-        for _ in range(batch_axes):
-            function = jax.vmap(function, in_axes)
+        function = self.over_batch(self.reference, batch_axes)
         return list((jax.checkpoint(function) if self.recomputes else function)(*operands))
+
+    def on_xla(
+        self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None
+    ) -> list[Array]:
+        """What XLA runs: `batched_reference`, or a leaner or faster form of it."""
+        return self.batched_reference(batch_axes, *operands)
+
+    def over_batch(self, function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
+        """A function of one example's operands, over leading axes."""
+
+        def batched(*operands: Array) -> Any:
+            in_axes = tuple(None if i in self.parameters else 0 for i in range(len(operands)))
+            mapped = function
+            for _ in range(batch_axes):
+                mapped = jax.vmap(mapped, in_axes)
+            return mapped(*operands)
+
+        return batched
 
 
 def widen(array: Array) -> Array:

@@ -10,7 +10,8 @@ from jax import Array
 from jaxdeform._ops.grid_sample.op import GridSample
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Op, Spec, widen
+from jaxdeform._runtime.op import Spec, widen
+from jaxdeform._runtime.queries import Queries, QueryOp
 
 
 def sample(op: GridSample, implementation: Any, x: Array, grid: Array) -> Array:
@@ -32,7 +33,7 @@ def sample(op: GridSample, implementation: Any, x: Array, grid: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sharing(Op):
+class Sharing(QueryOp):
     """Operands are a batch of grids and then one `image`, or a batch of images and one grid."""
 
     op: GridSample
@@ -49,8 +50,8 @@ class Sharing(Op):
     def linear(self) -> tuple[int, ...]:  # type: ignore[override]
         return (int(self.image),) if self.op.linear else ()
 
-    def reference(self, *operands: Array) -> Sequence[Array]:
-        return self.op.reference(*self._reorder(operands))
+    def queries(self, *operands: Array) -> Queries:
+        return self.op.queries(*self._reorder(operands))
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Any:
         operands = jax.eval_shape(self._batches, *operands)
