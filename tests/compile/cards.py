@@ -4,6 +4,7 @@ import functools
 
 import jax
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdeform._runtime import device
 
@@ -55,5 +56,5 @@ def gpus(name, count=1):
 
 def on_card(name, arrays):
     """The types of these arrays, placed on a card."""
-    sharding = jax.sharding.SingleDeviceSharding(gpus(name)[0])
+    sharding = NamedSharding(Mesh(gpus(name), ("card",)), PartitionSpec())
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays)

@@ -76,7 +76,8 @@ def first_order_programs(example):
 
 
 def test_every_public_op_has_an_example():
-    assert sorted(map(name_of, EXAMPLES)) == sorted(jd.__all__)
+    """But for one, which has no kernels."""
+    assert sorted(map(name_of, EXAMPLES)) == sorted(set(jd.__all__) - {"affine_grid"})
 
 
 @needs_gpu
