@@ -14,7 +14,7 @@ from jaxdeform._ops.grid_sample.api import grid_sample, warp
 from jaxdeform._ops.normalize.api import normalize
 from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "affine_grid",
     "block_expand",
