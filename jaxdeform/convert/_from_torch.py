@@ -40,8 +40,8 @@ def from_torch(
       **fields: of the layer. They override what would be inferred.
 
     Returns:
-      The layer, which takes channels last, and `{"params": ...}` in its `param_dtype`. For NNX,
-      pass both to `to_nnx`.
+      The layer, which takes channels last, and its variables, whose "params" are in its
+      `param_dtype`. For NNX, pass both to `to_nnx`.
 
     Raises:
       ValueError: naming a key under `prefix` that is missing, left over, misshapen or not

@@ -124,11 +124,13 @@ class DCNv3(_Module, dcn.DCNv3, _Features):
     (`dw_conv`, `dw_norm`, GELU) feeds the linears `offset` and `mask`, which start at zero; a
     softmax over the taps turns the latter into weights.
 
+    Fields that are not listed here are `deform_aggregate`'s, or Flax's.
+
     Attributes:
       group: how many groups of channels move independently.
       dw_kernel_size: the side branch's window; by default `kernel_size`.
       center_feature_scale: blends each window's centre back in, by a learned share for each group.
-      kernel_init: of the two projections. The other fields are `deform_aggregate`'s, or Flax's.
+      kernel_init: of the two projections.
 
     Example:
       >>> layer = jd.linen.DCNv3(features=16, group=2)
@@ -148,10 +150,12 @@ class DCNv4(_Module, dcn.DCNv4, _Features):
     It is `value_proj`, `deform_aggregate`, then `output_proj`. One linear, `offset_mask`, predicts
     all offsets and then all weights, with no softmax. It starts at zero, and so does the output.
 
+    Fields that are not listed here are those of `DCNv3`.
+
     Attributes:
       dw_kernel_size: if set, a depthwise convolution `offset_mask_dw` comes before `offset_mask`.
       output_bias: whether `output_proj` has a bias.
-      without_pointwise: leaves out both projections. The other fields are those of `DCNv3`.
+      without_pointwise: leaves out both projections.
 
     Example:
       >>> layer = jd.linen.DCNv4(features=16, group=2, strides=2)
@@ -171,6 +175,8 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
     The linears `sampling_offsets` and `attention_weights` read the query, and a softmax runs over
     all of a head's points. At the start each head looks in a direction of its own.
 
+    Fields that are not listed here are `deform_attention`'s, or Flax's.
+
     Attributes:
       features: the width of the projected value, and of the output.
       num_heads: which must divide `features`.
@@ -180,7 +186,7 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
       method: "bilinear", which transformers calls "default", or "discrete".
       use_value_proj: whether to apply `value_proj` first. D-FINE does not.
       use_output_proj: whether to apply `output_proj` last. D-FINE does not.
-      kernel_init: of the two projections. The other fields are `deform_attention`'s, or Flax's.
+      kernel_init: of the two projections.
 
     Example:
       >>> layer = jd.linen.DeformAttention(features=16, num_heads=2, num_levels=2)
@@ -240,12 +246,14 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv):
 class Normalize(_Module, normalize.Normalize):
     """`jaxdeform.normalize`, with a learned scale if asked, as in SSD and NormFace.
 
+    Fields that are not listed here are the function's options.
+
     Attributes:
       use_scale: whether to multiply the result by a parameter `scale`, of shape `(C,)`.
       channel_shared: makes that one number for all channels, of shape `(1,)`.
       scale_init: its initialiser. SSD starts at 20.
       dtype: of the result; by default that of `x`, promoted with the scale's.
-      param_dtype: of the scale. The other fields are the function's options.
+      param_dtype: of the scale.
 
     Example:
       >>> layer = jd.linen.Normalize(use_scale=True, scale_init=jax.nn.initializers.constant(20))

@@ -110,11 +110,12 @@ class _Module(nnx.Module):
 class DeformConv(_Module, deform_conv.DeformConv, _InOut):
     """A deformable convolution, with the convolution that predicts its offsets and mask.
 
+    Fields that are not listed here are those of `jaxdeform.linen.DeformConv`.
+
     Attributes:
       in_features: the channels of `x`.
       out_features: the channels of the output.
-      guide_features: the channels of `guide`; by default `in_features`. The other fields are those
-        of `jaxdeform.linen.DeformConv`.
+      guide_features: the channels of `guide`; by default `in_features`.
 
     Example:
       >>> layer = jd.nnx.DeformConv(4, 16, (3, 3), strides=2, rngs=nnx.Rngs(0))
@@ -177,11 +178,12 @@ class DCNv4(_Block, dcn.DCNv4, _InOut):
 class DeformAttention(_Module, deform_attention.DeformAttention, _InOut):
     """Multi-scale deformable attention, as in Deformable DETR, RT-DETR and D-FINE.
 
+    Fields that are not listed here are those of `jaxdeform.linen.DeformAttention`.
+
     Attributes:
       in_features: the channels of `query`.
       out_features: the width of the projected value, and of the output.
-      value_features: the channels of `value`; by default `in_features`. The other fields are those
-        of `jaxdeform.linen.DeformAttention`.
+      value_features: the channels of `value`; by default `in_features`.
 
     Example:
       >>> layer = jd.nnx.DeformAttention(16, 16, num_heads=2, num_levels=2, rngs=nnx.Rngs(0))

@@ -33,7 +33,7 @@ def deform_attention(
 
     Args:
       value: `(..., sum of H * W, heads, depth)`, the levels one after another.
-      level_shapes: each level's (H, W), as static ints.
+      level_shapes: each level's (H, W), as ints, or an array that is not traced.
       locations: `(..., Q, heads, L, P, 2)`, as (x, y) from 0 to 1. Keep them in float32.
       weights: `(..., Q, heads, L, P)`. No softmax is applied.
       points: a number of points for each level. `L, P` are then one axis, level after level.
