@@ -9,7 +9,7 @@ CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
 COMPILE = JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: test test-all test-compile test-notebooks test-porting notebooks demo benchmark lint
+.PHONY: test test-all test-compile test-notebooks test-porting notebooks docs pictures demo benchmark lint
 
 test: $(VENV)/installed
 	$(PYTEST) $(if $(CUDA),,-m 'not thorough')
@@ -37,6 +37,19 @@ test-porting: $(VENV)/installed
 
 notebooks:
 	$(PYTHON) notebooks/refresh.py
+
+# The manual, in build/site, and a check of its API reference.
+docs: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --editable '.[docs]'
+	mkdir -p build/pages
+	ln -sf $(addprefix ../../,README.md CHANGELOG.md docs examples notebooks) build/pages
+	$(VENV)/bin/mkdocs build --strict
+	$(VENV)/bin/python -m pytest tests/manual
+
+# Redraws docs/pictures, from the demo and the tour.
+pictures: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet nbclient ipykernel
+	$(VENV)/bin/python manual/pictures.py
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/digits.py

@@ -86,8 +86,8 @@ def plot(net: Net, params: Any, images: Array, path: pathlib.Path) -> None:
     """Draws where three outputs of the first deformable layer sample each image."""
     _, state = jax.jit(lambda: net.apply(params, images, mutable="intermediates"))()
     points = jd.points.collect(state)["conv1"]
-    figure, axes = plt.subplots(2, len(images) // 2, figsize=(10, 5.6), layout="constrained")
-    for example, ax in enumerate(axes.flat):
+    figure, axes = plt.subplots(1, len(images), figsize=(10, 2.4), layout="constrained")
+    for example, ax in enumerate(axes):
         jd.points.plot(points, images[example], [(1, 1), (3, 4), (5, 1)], example=example, ax=ax)
     figure.suptitle("Learned sampling points of three outputs; lines start on the regular 3x3 grid")
     figure.savefig(path, dpi=110)
@@ -112,7 +112,7 @@ def main() -> None:
         accuracy = (jax.jit(net.apply)(params[name], images).argmax(-1) == test_labels).mean()
         count = sum(leaf.size for leaf in jax.tree.leaves(params[name]))
         print(f"{name:>10}: {accuracy:.1%} of held-out digits right, with {count:,} parameters")
-    plot(nets["deformable"], params["deformable"], images[:8], arguments.picture)
+    plot(nets["deformable"], params["deformable"], images[:5], arguments.picture)
     print(f"The learned sampling points are in {arguments.picture}")
 
 

@@ -1,7 +1,6 @@
 """The examples in the docs, the docstrings, the demo and the self-check run as written."""
 
 import doctest
-import inspect
 import pathlib
 import re
 import subprocess
@@ -34,28 +33,6 @@ def test_page(page):
     if "points.plot" in code:
         pytest.importorskip("matplotlib")
     exec(code, {})
-
-
-def signature(public):
-    """Without annotations, linen's own fields, or defaults that are not literals."""
-
-    def shown(default):
-        return ... if callable(default) and default is not inspect.Parameter.empty else default
-
-    parameters = [
-        p.replace(annotation=p.empty, default=shown(p.default))
-        for p in inspect.signature(public).parameters.values()
-        if p.name not in ("parent", "name")
-    ]
-    text = str(inspect.Signature(parameters)).replace("Ellipsis", "...").replace("'", '"')
-    return public.__name__ + text
-
-
-def test_the_reference_has_every_signature():
-    page = (ROOT / "docs" / "api.md").read_text()
-    for name, public in PUBLIC.items():
-        # The page gives an NNX layer's signature as what differs from its twin's.
-        assert f"`{public.__name__}(" in page if ".nnx." in name else signature(public) in page
 
 
 @pytest.mark.parametrize("public", PUBLIC.values(), ids=PUBLIC)

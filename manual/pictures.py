@@ -1,0 +1,44 @@
+"""Redraws the manual's pictures, by running the demo and the tour. Run it with `make pictures`."""
+
+import base64
+import io
+import itertools
+import pathlib
+import re
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+from PIL import Image
+
+ROOT = pathlib.Path(__file__).parent.parent
+PICTURES = ROOT / "docs" / "pictures"
+
+
+def save(picture: Image.Image, name: str) -> None:
+    """With a palette, which makes a photograph's file several times smaller."""
+    picture.convert("RGB").quantize(kmeans=1).save(PICTURES / f"{name}.png", optimize=True)
+
+
+def demo() -> None:
+    path = PICTURES / "digits.png"
+    subprocess.run([sys.executable, ROOT / "examples" / "digits.py", "--picture", path], check=True)
+    save(Image.open(path), path.stem)
+
+
+def tour() -> None:
+    """A page asks for a picture by the first name in the heading of its section of the tour."""
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    notebook = nbformat.read(ROOT / "notebooks" / "1_tour.ipynb", as_version=4)
+    cells = nbclient.execute(notebook, cwd=ROOT / "notebooks").cells
+    for text, code in itertools.pairwise(cells):
+        heading = re.match(r"## `(\w+)`", text.source)
+        if heading and f"(pictures/{heading[1]}.png)" in pages:
+            png = base64.b64decode(code.outputs[-1].data["image/png"])
+            save(Image.open(io.BytesIO(png)), heading[1])
+
+
+if __name__ == "__main__":
+    demo()
+    tour()
