@@ -45,6 +45,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+      toc_depth: 3
 
 plugins:
   - search
@@ -58,10 +59,8 @@ plugins:
               returns_multiple_items: false
               returns_named_value: false
             docstring_section_style: list
-            # A module shows what its `__all__` names. A class shows its call and its properties.
-            filters: ["!^_", "!_features$", "^__call__$"]
-            inherited_members: [__call__]
-            show_if_no_docstring: true
+            # A module shows what its `__all__` names, and a class its members that have docstrings.
+            filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
             separate_signature: true
             line_length: 80

@@ -12,7 +12,7 @@ from tests.test_docs import PUBLIC, ROOT
 CALLS = {
     f"{name}.__call__": public.__call__
     for name, public in PUBLIC.items()
-    if inspect.isclass(public) and "__call__" in dir(public)
+    if inspect.isclass(public) and "__call__" in vars(public) and public.__call__.__doc__
 }
 
 
@@ -29,6 +29,8 @@ def text(markup):
 
 def parameters(function):
     """Without `self` or linen's own two fields. A callable default reads as an ellipsis."""
+    if inspect.isclass(function):  # NNX's metaclass hides the constructor's signature
+        function = function.__init__
     return [
         (p.name, p.kind, ... if callable(p.default) and p.default is not p.empty else p.default)
         for p in inspect.signature(function).parameters.values()
