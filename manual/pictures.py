@@ -31,7 +31,7 @@ def tour() -> None:
     """A page asks for a picture by the first name in the heading of its section of the tour."""
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     notebook = nbformat.read(ROOT / "notebooks" / "1_tour.ipynb", as_version=4)
-    cells = nbclient.execute(notebook, cwd=ROOT / "notebooks").cells
+    cells = nbclient.execute(notebook, cwd=str(ROOT / "notebooks")).cells
     for text, code in itertools.pairwise(cells):
         heading = re.match(r"## `(\w+)`", text.source)
         if heading and f"(pictures/{heading[1]}.png)" in pages:
