@@ -12,6 +12,7 @@ from jaxdeform._ops.depthwise_conv.api import depthwise_conv
 from jaxdeform._ops.grid_sample.affine import affine_grid
 from jaxdeform._ops.grid_sample.api import grid_sample, warp
 from jaxdeform._ops.normalize.api import normalize
+from jaxdeform._ops.roi_align.api import roi_align
 from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 
 __version__ = "0.2.0"
@@ -27,6 +28,7 @@ __all__ = [
     "depthwise_conv",
     "grid_sample",
     "normalize",
+    "roi_align",
     "upsample_nearest",
     "warp",
 ]

@@ -47,6 +47,11 @@ EXAMPLES = [
     ),
     Example(jd.grid_sample, {"x": (3, 4, 3), "grid": (2, 5, 2)}),
     Example(jd.warp, {"x": (3, 4, 2), "flow": (3, 4, 2)}, {"padding_mode": "wrap"}),
+    Example(
+        jd.roi_align,
+        {"x": (5, 6, 2), "boxes": (3, 4), "offset": (3, 2, 1, 2)},
+        {"output_size": (2, 1), "spatial_scale": 5.0, "aligned": False},
+    ),
     Example(jd.depthwise_conv, {"x": (5, 6), "kernel": (3, 1, 6)}, {"strides": 2}),
     Example(jd.normalize, {"x": (3, 6)}),
     Example(jd.upsample_nearest, {"x": (2, 3, 2)}, {"size": (3, 6)}),

@@ -36,7 +36,7 @@ def conv(case, on_hopper=COLUMNS, to_image=SORTING):
 
 
 def call(op, route, dtype, options=(), **shapes):
-    dtypes = {"grid": f32, "locations": f32}
+    dtypes = {"grid": f32, "locations": f32, "boxes": f32}
     types = {name: Spec(shape, dtypes.get(name, dtype)) for name, shape in shapes.items()}
     return Program(functools.partial(op, **dict(options)), types, route)
 
@@ -57,6 +57,16 @@ def attention(route, dtype, depth, **options):
 def warp(dtype, x, to_image=SORTING, **options):
     grid = *x[:-1], len(x) - 2
     return call(jd.grid_sample, COLUMNS | to_image, dtype, options, x=x, grid=grid)
+
+
+def roi(dtype, sizes, channels, **options):
+    def pool(boxes, implementation, **maps):
+        scales = [2.0**-level for level in range(len(sizes))]
+        options.update(spatial_scale=scales, implementation=implementation)
+        return jd.roi_align(list(maps.values()), boxes, 7, **options)
+
+    maps = {f"x{level}": (2, *size, channels) for level, size in enumerate(sizes)}
+    return call(pool, routes.ROI, dtype, boxes=(2, 50, 4), **maps)
 
 
 def depthwise(dtype, x, size, multiplier=1, **options):
@@ -105,6 +115,9 @@ PROGRAMS = {
         flow=(1, 9, 8, 2),
     ),
     "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
+    "roi_align": roi(bf16, [(40, 67), (20, 34), (10, 17), (5, 9)], 256, sampling_ratio=2),
+    "roi_align-float32": roi(f32, [(21, 30)], 200),
+    "roi_align-odd": roi(f16, [(9, 7), (1, 1)], 3, aligned=False),
     "depthwise-3x3": depthwise(bf16, (2, 20, 20, 8), (3, 3)),
     "depthwise-dilated": depthwise(f32, (2, 20, 20, 8), (3, 3), kernel_dilation=3),
     "depthwise-5x5": depthwise(f16, (2, 9, 9, 8), (5, 5)),

@@ -219,3 +219,48 @@ def grid_sample(arrays, cotangent, *, mode, padding_mode, align_corners):
         "zeros",
     )
     return out, {"x": dx, "grid": (dpositions[..., 0, :] * slopes)[..., ::-1]}
+
+
+def roi_samples(low, high, offset, scale, bins, index, size, sampling_ratio, aligned):
+    """Along one axis of a bin: (pixel, weight, its derivatives to `low`, `high` and `offset`)."""
+    start, extent, stretches = low * scale - aligned / 2, (high - low) * scale, True
+    if not aligned and extent < 1:
+        extent, stretches = 1.0, False
+    count = sampling_ratio or math.ceil(extent / bins)
+    for i in range(count):
+        share = (index + (i + 0.5) / count) / bins + offset
+        p = start + (index * count + i + 0.5) * extent / (bins * count) + offset * extent
+        moves = np.array([scale * (1 - share * stretches), scale * share * stretches, extent])
+        if -1 <= p <= size:
+            for pixel, weight, slope in line(max(p, 0), size, "caffe") or [(size - 1, 1.0, 0.0)]:
+                yield pixel, weight / count, slope * (p >= 0) * moves / count
+
+
+def roi_level(box, scales):
+    """For a pyramid of successive octaves, the finest first."""
+    area = (box[2] - box[0]) * (box[3] - box[1])
+    level = math.floor(4 + math.log2(math.sqrt(area) / 224) + 1e-6) if area > 0 else -math.inf
+    return int(np.clip(level + math.log2(scales[0]), 0, len(scales) - 1))
+
+
+def roi_align(arrays, cotangent, *, scales, sampling_ratio, aligned, offset_scale, levels=None):
+    """For one batch axis, and maps that are named `x0`, `x1` and so on."""
+    boxes, bins = arrays["boxes"], cotangent.shape[2:4]
+    offset = arrays.get("offset", np.zeros((*cotangent.shape[:4], 2)))
+    out = np.zeros_like(cotangent)
+    gradients = {name: np.zeros_like(a) for name, a in (arrays | {"offset": offset}).items()}
+    for place in np.ndindex(cotangent.shape[:4]):
+        n, r, *index = place
+        level = roi_level(boxes[n, r], scales) if levels is None else levels[n, r]
+        x, lines = arrays[f"x{level}"], []
+        for axis, sides in enumerate([[1, 3], [0, 2]]):
+            box = *boxes[n, r, sides], offset[place][axis] * offset_scale, scales[level]
+            axis = bins[axis], index[axis], x.shape[1 + axis]
+            lines.append(roi_samples(*box, *axis, sampling_ratio, aligned))
+        for (row, a, da), (column, b, db) in itertools.product(*lines):
+            out[place] += a * b * x[n, row, column]
+            gradients[f"x{level}"][n, row, column] += a * b * cotangent[place]
+            down, across = np.array([da * b, db * a]) * (x[n, row, column] @ cotangent[place])
+            gradients["boxes"][n, r] += across[0], down[0], across[1], down[1]
+            gradients["offset"][place] += down[2] * offset_scale, across[2] * offset_scale
+    return out, {name: gradients[name] for name in arrays}

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -166,9 +167,11 @@ class Launch:
         operands = arrays[: len(self.moving or ())]
         tangents = dict(zip(self.marked, arrays[len(operands) :], strict=True))
         terms = []
-        for i in sorted(tangents.keys() & self.op.linear):
-            changed = *operands[:i], tangents.pop(i), *operands[i + 1 :]
-            terms.append(own_buffers(self.forward.on_batch(device, *changed)))
+        for together in self.op.linear_sets:
+            if tangents.keys() & together:
+                changes = {i: tangents.pop(i, jnp.zeros_like(operands[i])) for i in together}
+                changed = (changes.get(i, operand) for i, operand in enumerate(operands))
+                terms.append(own_buffers(self.forward.on_batch(device, *changed)))
         if tangents:
             rest = dataclasses.replace(
                 self, moving=tuple(i in tangents for i in range(len(operands)))

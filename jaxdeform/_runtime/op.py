@@ -66,6 +66,11 @@ class Op(abc.ABC):
     # That stops XLA from fusing it with its neighbours, so an op with little to save says no.
     recomputes: ClassVar[bool] = True
 
+    @property
+    def linear_sets(self) -> list[Sequence[int]]:
+        """`linear`, for an op that is linear in several operands together, and in none alone."""
+        return [(i,) for i in self.linear]
+
     @abc.abstractmethod
     def reference(self, *operands: Any) -> Sequence[Array]:
         """The outputs for one example, in `jax.numpy`. This is the specification."""

@@ -55,6 +55,9 @@ ON_AN_IMAGE = {
         for aligned in (False, True)
     ),
     "warp": lambda x, **o: jd.warp(x, x[..., :2], padding_mode="wrap", **o),
+    "roi_align": lambda x, **o: jd.roi_align(
+        [x, x[:, :1]], 200 * x[:, 0], 2, spatial_scale=(1 / 8, 1 / 16), **o
+    ),
     "depthwise_conv": lambda x, **o: jd.depthwise_conv(x, normal(2, (3, 3, 1, 8)), strides=2, **o),
     "normalize": lambda x, **o: jd.normalize(x, axis=(1, 3), **o),
     "upsample_nearest": lambda x, **o: jd.upsample_nearest(

@@ -13,7 +13,7 @@ from tests.harness import assert_close, kernels_in, lowered_for_cuda
 from tests.routes import kernel_names
 
 # The arrays that no op is linear in. `normalize` is linear in none.
-POSITIONS = {"offset", "locations", "grid", "flow"}
+POSITIONS = {"offset", "locations", "grid", "flow", "boxes"}
 
 
 def linear_arrays(example):

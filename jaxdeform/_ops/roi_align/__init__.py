@@ -1,0 +1,1 @@
+"""RoIAlign, and deformable RoI pooling."""

@@ -1,0 +1,197 @@
+"""`roi_align`: its documentation, and the checks of its arguments."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from jaxdeform._ops.roi_align.boxes import Binning, level_of_map
+from jaxdeform._ops.roi_align.op import PoolBins
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array, exceeds, from_tensor, plain
+from jaxdeform._shapes.window import per_axis
+
+_MOST_SAMPLES = 2**12  # along a bin's side, if fixed
+
+
+def roi_align(
+    x: ArrayLike | Sequence[ArrayLike],
+    boxes: ArrayLike,
+    output_size: int | Sequence[int],
+    *,
+    spatial_scale: float | Sequence[float] = 1.0,
+    sampling_ratio: int | None = None,
+    aligned: bool = True,
+    levels: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    offset_scale: float = 0.1,
+    implementation: Implementation = None,
+    reproducible: bool = True,
+) -> Array:
+    """Cuts each box into bins, and averages bilinear samples of a feature map in each.
+
+    Args:
+      x: a map `(..., H, W, C)`, or a sequence of them of one dtype, such as a feature pyramid.
+      boxes: `(..., R, 4)`, as (x1, y1, x2, y2) in the input image's pixels. Keep them in float32.
+      output_size: the bins down and across, or an int for both.
+      spatial_scale: a map's pixels for each of the image's, such as 1/16. One for each map.
+      sampling_ratio: the samples along each side of a bin. None takes one for each pixel that the
+        side spans, rounded up, box by box.
+      aligned: whether a pixel's centre is half a pixel from its corner, as in detectron2 and mmcv.
+        False is torchvision's default, and also makes each box at least a pixel wide.
+      levels: ints `(..., R)`, the map in `x` that each box reads. By default a box of 224 pixels
+        a side reads the map of scale 1/16, and each doubling the next.
+      offset: `(..., R, *output_size, 2)`, as (dy, dx). It moves each bin by
+        `offset * offset_scale` times its box's height and width: deformable RoI pooling.
+      offset_scale: see `offset`.
+      implementation: it and `reproducible` are as in `deform_conv`.
+
+    Returns:
+      `(..., R, *output_size, C)`, in the dtype of `x`.
+
+    Example:
+      >>> x = jnp.arange(16.0).reshape(4, 4, 1)
+      >>> jd.roi_align(x, jnp.array([[0.0, 0, 4, 4]]), 2)[0, :, :, 0].tolist()
+      [[2.5, 4.5], [10.5, 12.5]]
+    """
+    maps = check_maps(x)
+    options = output_size, spatial_scale, sampling_ratio, aligned, offset_scale
+    binning = check_options([level.shape[-3:-1] for level in maps], *options)
+    boxes, levels, offset = check_boxes(binning, boxes, levels, offset)
+    check_implementation(implementation)
+    if boxes.shape[:-2] != maps[0].shape[:-3]:
+        raise ValueError(
+            f"boxes must have x's batch axes {maps[0].shape[:-3]}, and then (R, 4), so that each "
+            f"image has its own R boxes. Got x {maps[0].shape}, boxes {boxes.shape}."
+        )
+    return pool_boxes(binning, implementation, maps, boxes, levels, offset)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def pool_boxes(
+    binning: Binning,
+    implementation: Implementation,
+    maps: Sequence[Array],
+    boxes: Array,
+    levels: Array | None,
+    offset: Array | None,
+    images: Array | None = None,
+) -> Array:
+    """For checked arguments. With `images`, `(..., R)`, each map has an axis more, which it indexes."""
+    if images is None:
+        maps = [level[..., None, :, :, :] for level in maps]
+    table = binning.table(boxes, levels, offset, 0 if images is None else images[..., None, None])
+    (y,) = call(PoolBins(len(maps)), implementation, boxes.ndim - 2, table, *maps)
+    return y.reshape(*boxes.shape[:-1], *binning.output_size, y.shape[-1])
+
+
+def check_maps(x: Any) -> list[Array]:
+    maps = [checks.floating("x", level) for level in (x if isinstance(x, Sequence) else [x])]
+    for level in maps:
+        checks.image(level, 2)
+    if len({(level.shape[:-3], level.shape[-1], level.dtype) for level in maps}) != 1:
+        shapes = [level.shape for level in maps]
+        first = len({shape[:-2] for shape in shapes}) == 1 and len({s[-1] for s in shapes}) > 1
+        raise ValueError(
+            "x must be one or more maps with the same batch axes, channels and dtype, but it is "
+            f"{[f'{level.dtype}{list(level.shape)}' for level in maps]}."
+            + checks.channels_first(first)
+        )
+    return maps
+
+
+def check_options(
+    sizes: Sequence[Sequence[int]],
+    output_size: Any,
+    spatial_scale: Any,
+    sampling_ratio: Any,
+    aligned: Any,
+    offset_scale: Any,
+) -> Binning:
+    """For maps of these sizes."""
+    if output_size is None:
+        raise ValueError("output_size must be a positive int or a pair of them, but it is None.")
+    scales, sampling_ratio, aligned = map(plain, (spatial_scale, sampling_ratio, aligned))
+    scales = scales if isinstance(scales, tuple) else (scales,)
+    for scale in scales:
+        checks.above_zero("spatial_scale", scale)
+    if len(scales) != len(sizes):
+        raise ValueError(
+            f"spatial_scale must have a number for each of x's {len(sizes)} maps, but it is "
+            f"{spatial_scale!r}."
+        )
+    if sampling_ratio is not None:
+        checks.positive("sampling_ratio, unless it is None for adaptive,", sampling_ratio)
+        if sampling_ratio > _MOST_SAMPLES:
+            raise ValueError(
+                f"sampling_ratio can be {_MOST_SAMPLES} at most, not {sampling_ratio}."
+            )
+    checks.one_of("aligned", aligned, (True, False))
+    return Binning(
+        per_axis("output_size", output_size, 2),
+        tuple(map(tuple, sizes)),
+        tuple(map(float, scales)),
+        sampling_ratio,
+        bool(aligned),
+        checks.number("offset_scale", offset_scale),
+    )
+
+
+def check_boxes(
+    binning: Binning, boxes: Any, levels: Any, offset: Any
+) -> tuple[Array, Array | None, Array | None]:
+    boxes = as_array(boxes)
+    if not jnp.issubdtype(boxes.dtype, jnp.integer):
+        boxes = checks.floating("boxes", boxes)
+    if boxes.ndim < 2 or boxes.shape[-1] != 4:
+        rows = " Rows of (image, x1, y1, x2, y2) go to jaxdeform.convert.roi_align."
+        raise ValueError(
+            f"boxes must be (..., R, 4), as (x1, y1, x2, y2), but its shape is {boxes.shape}."
+            + rows * (boxes.shape[-1:] == (5,))
+        )
+    shape = *boxes.shape[:-1], *binning.output_size, 2
+    if exceeds(shape[-2] * shape[-3] * shape[-4], 2**28 - 1):
+        raise ValueError(f"An image can have under 2**28 bins, but these would be {shape[-4:-1]}.")
+    offset = None if offset is None else checks.floating("offset", offset)
+    if offset is not None and offset.shape != shape:
+        raise ValueError(
+            f"offset must have shape {shape}, a (dy, dx) for each bin, but its shape is "
+            f"{offset.shape}." + checks.channels_first(offset.shape[-3:] == (2, *shape[-3:-1]))
+        )
+    scales = binning.scales
+    if levels is not None:
+        levels = check_indices("levels", levels, boxes.shape[:-1], len(scales))
+    elif len(set(map(level_of_map, scales))) < len(scales):
+        raise ValueError(
+            f"Maps of spatial_scale {scales} are not an octave apart, so a box's size cannot "
+            "choose among them. Pass levels."
+        )
+    return boxes, levels, offset
+
+
+def check_indices(name: str, indices: Any, shape: Sequence[int], count: int) -> Array:
+    """As int32. An entry out of range is an error if it is known, and otherwise becomes -1."""
+    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(indices)):
+        indices = np.asarray(jax.device_get(from_tensor(indices)))
+        if (stray := indices[(indices < 0) | (indices >= count)]).size:
+            raise ValueError(f"{name} must be from 0 to {count - 1}, but one is {stray[0]}.")
+    indices = as_array(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer) and indices.size != 0:
+        raise TypeError(f"{name} must be an array of ints, but its dtype is {indices.dtype}.")
+    if indices.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {shape}, one for each box, not {indices.shape}.")
+    return _as_int32(indices, count)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _as_int32(indices: Array, count: int) -> Array:
+    narrow = indices.astype(jnp.int32)
+    return jnp.where((narrow.astype(indices.dtype) == indices) & (narrow < count), narrow, -1)
