@@ -22,6 +22,7 @@ MORE_FIELDS = {
     "DCNv3": WINDOW | {"kernel_size": (3, 1), "offset_scale": 0.5},
     "DCNv4": WINDOW,
     "DeformAttention": {},
+    "DeformRoIPool": {"spatial_scale": (0.5,), "offset_scale": 0.25},
     "DepthwiseConv": WINDOW,
     "Normalize": {"axis": (1, 2), "epsilon": 0.25},
     "UpsampleNearest": {"size": None, "factor": (2, 3)},

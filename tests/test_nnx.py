@@ -107,6 +107,17 @@ TWINS = {
         },
         {"level_shapes": LEVELS, "mask": normal(4, (2, 30)) > -1},
     ),
+    "DeformRoIPool": Twins(
+        "DeformRoIPool",
+        {"output_size": (2, 1), "spatial_scale": 0.5, "sampling_ratio": 1, "hidden_features": 5},
+        {"in_features": 6},
+        (X, 4 * BOXES[:, :, 0].cumsum(-1)),
+        {
+            "offset_fc": {"fc1": linear(12, 5), "fc2": linear(5, 5), "fc3": linear(5, 4)},
+            "mask_fc": {"fc1": linear(12, 5), "fc2": linear(5, 2)},
+        },
+        {"levels": np.zeros((2, 3), int)},
+    ),
     "DepthwiseConv": Twins(
         "DepthwiseConv",
         {"kernel_size": (3, 1), "channel_multiplier": 2},
@@ -153,7 +164,9 @@ def test_twins_share_their_parameters_and_results(case):
     assert_close(*both(twin, variables, case.arrays), 1e-6)
 
 
-@pytest.mark.parametrize("name", ["DeformConv", "DCNv3", "DCNv4", "DeformAttention"])
+@pytest.mark.parametrize(
+    "name", ["DeformConv", "DCNv3", "DCNv4", "DeformAttention", "DeformRoIPool"]
+)
 def test_twins_start_alike(name):
     constant = {"kernel_init": nnx.initializers.constant(2), "bias_init": nnx.initializers.ones}
     case = dataclasses.replace(
@@ -250,6 +263,7 @@ def test_the_order_of_positional_fields():
         ("DeformConv, guided", (X,), "guide must have 2 channels, as guide_features says"),
         ("DCNv3", (X.transpose(0, 3, 1, 2),), "Is it channels-first"),
         ("DCNv4", (X[..., :3],), "x must have 6 channels"),
+        ("DeformRoIPool", ([X[..., :3]], BOXES[:, :, 0]), "x must have 6 channels"),
         ("DepthwiseConv", (X[..., :3],), "x must have 6 channels"),
         ("Normalize", (X[..., :1],), "x must have 6 channels"),
         ("DeformAttention", (QUERY, BOXES, np.ones((2, 30, 6))), "value must have 7 channels"),
@@ -284,15 +298,19 @@ MISSPELT = {
     "dw_kernel_size": (3,),
     "epsilon": -1.0,
     "factor": 1.5,
+    "hidden_features": 0.5,
     "implementation": "palas",
     "kernel_dilation": 0,
     "method": "nearest",
     "offset_scale": "1",
     "ord": "l2",
     "order": "taps",
+    "output_size": (7, 7, 7),
     "padding": "SAEM",
     "precision": "hihgest",
+    "sampling_ratio": -1,
     "size": 7,
+    "spatial_scale": 0,
     "strides": (1, 1, 1),
 }
 

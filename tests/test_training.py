@@ -131,6 +131,7 @@ class Model(nnx.Module):
         self.stack = nnx.List([jd.nnx.DeformConv(4, 4, (1,), rngs=rngs)])
         self.v3, self.v4 = jd.nnx.DCNv3(4, 4, rngs=rngs), jd.nnx.DCNv4(4, 4, rngs=rngs)
         self.attention = jd.nnx.DeformAttention(4, 4, 1, rngs=rngs)
+        self.pool = jd.nnx.DeformRoIPool(4, 1, hidden_features=2, rngs=rngs)
         self.offset_head = nnx.Linear(4, 4, rngs=rngs)  # only whole names count
 
 
@@ -143,6 +144,7 @@ def test_only_the_predictors_updates_are_scaled(as_tree):
     steps = flatten_dict(updates if isinstance(updates, dict) else nnx.to_pure_dict(updates))
     slow = [("stack", 0, "offset"), ("v3", "offset"), ("v4", "offset_mask")]
     slow.append(("attention", "sampling_offsets"))
+    slow += [("pool", "offset_fc", name) for name in ("fc1", "fc2", "fc3")]
     assert set(slow) < {path[:-1] for path in steps}
     for path, step in steps.items():
         np.testing.assert_allclose(step, -0.25 if path[:-1] in slow else -1, rtol=1e-4)

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import nn
 from torch.nn import functional
-from torchvision.ops import DeformConv2d, deform_conv2d
+from torchvision.ops import DeformConv2d, deform_conv2d, roi_align
 
 
 class Packed(nn.Conv2d):
@@ -191,6 +191,36 @@ class Alignment(DeformConv2d):
         residue, logits = predicted.tensor_split([2 * self.samples], 1)
         base = torch.cat([flow[:, [1, 0] * (self.samples // 2)] for flow in flows], 1)
         return super().forward(x, base + 10 * residue.tanh(), logits.sigmoid())
+
+
+class DeformRoIPool(nn.Module):
+    """mmcv's two packed poolings. Each bin is cut from a `roi_align` of the box, moved for it."""
+
+    def __init__(self, size, channels, hidden, scale=1.0, ratio=0, gamma=0.1, modulated=True):
+        super().__init__()
+        self.size, self.gamma, self.modulated = size, gamma, modulated
+        self.options = size, scale, ratio, True
+        bins = math.prod(size)
+
+        def stack(*widths):
+            linears = [nn.Linear(*pair) for pair in itertools.pairwise([bins * channels, *widths])]
+            return nn.Sequential(*[part for linear in linears for part in (nn.ReLU(), linear)][1:])
+
+        self.offset_fc = stack(hidden, hidden, 2 * bins)
+        if modulated:
+            self.mask_fc = stack(hidden, bins)
+
+    def forward(self, x, rois):
+        y = roi_align(x, rois, *self.options)
+        features = y.flatten(1).clone()
+        dx_dy = self.offset_fc(features).unflatten(1, (2, *self.size))
+        for i, j in itertools.product(*map(range, self.size)):
+            move = self.gamma * dx_dy[..., i, j] * (rois[:, 3:] - rois[:, 1:3])
+            moved = torch.cat([rois[:, :1], rois[:, 1:3] + move, rois[:, 3:] + move], 1)
+            y[..., i, j] = roi_align(x, moved, *self.options)[..., i, j]
+        if self.modulated:
+            y = y * self.mask_fc(features).sigmoid().unflatten(1, (1, *self.size))
+        return y
 
 
 def randomised(module, std=0.3):

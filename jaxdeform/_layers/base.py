@@ -24,8 +24,8 @@ xavier_uniform = jax.nn.initializers.xavier_uniform()
 class Builder(Protocol):
     """Adds parts to a layer, each with the layer's `dtype`, `param_dtype` and `precision`.
 
-    Options have Flax's names and defaults. NNX draws a key for each parameter as it is added, so
-    the order of the calls decides which initial values a seed gives.
+    Options have Flax's names and defaults, and a linear's may override those three. NNX draws a key
+    for each parameter as it is added, so the order of the calls decides what a seed gives.
     """
 
     def param(self, name: str, init: Initializer, shape: Shape) -> None: ...
@@ -37,6 +37,8 @@ class Builder(Protocol):
     def depthwise_conv(self, name: str, channels: int, size: Shape, padding: str) -> None: ...
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None: ...
+
+    def predictor(self, name: str, widths: Shape, **inits: Initializer) -> None: ...
 
     def absent(self, name: str) -> None:
         """A part that the fields leave out, and that reads as None."""

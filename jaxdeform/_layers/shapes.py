@@ -4,6 +4,7 @@ from typing import Any
 
 from flax.typing import Initializer
 
+from jaxdeform._layers.predictor import Predictor
 from jaxdeform._shapes.indexing import Shape
 
 
@@ -34,6 +35,9 @@ class _ShapeBuilder:
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
         self.tree[name] = {"scale": (channels,), "bias": (channels,)}
+
+    def predictor(self, name: str, widths: Shape, **inits: Initializer) -> None:
+        self.tree[name] = parameter_shapes(Predictor(widths, None, float, None, **inits))
 
     def absent(self, name: str) -> None:
         self.tree.pop(name, None)

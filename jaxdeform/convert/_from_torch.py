@@ -27,14 +27,16 @@ def from_torch(
     """A linen layer and its variables, from the weights of one PyTorch module.
 
     Shapes give the fields that they can, and `source` gives its mask scale, border and tap order.
-    A checkpoint does not hold strides, dilation, `offset_scale` or `method`: pass those that are
-    not the layer's defaults. Padding defaults to `kernel_dilation * (size - 1) // 2` on both sides.
+    A checkpoint does not hold strides, dilation, `spatial_scale`, `sampling_ratio`, `offset_scale`
+    or `method`: pass those that are not the layer's defaults. Padding defaults to
+    `kernel_dilation * (size - 1) // 2` on both sides, and `output_size` to a square.
 
     Args:
       state_dict: names, and arrays or tensors in torch's layouts, such as `(F, C, *window)`.
       source: for a `DeformConv` in one to three dimensions, "mmcv" (also BasicSR), "dcnv2"
         (CenterNet), "birefnet", "detectron2" or "torchvision"; "dcnv3" or "dcnv4"; or
         "transformers", for the attention of Deformable DETR, RT-DETR, D-FINE and Mask2Former.
+        "mmcv" also reads its `DeformRoIPoolPack`, plain or modulated, as a `DeformRoIPool`.
       prefix: the module's name within the state dict, such as "backbone.layer4.0.conv2".
       rename: changes the keys first, as in `load`. `prefix` refers to the new names.
       **fields: of the layer. They override what would be inferred.
@@ -61,11 +63,12 @@ def from_torch(
         raise TypeError(f"prefix must be a string, such as 'layer4.0', but it is {prefix!r}.")
     fields = {name: plain(value) for name, value in fields.items()}
     checkpoint = Checkpoint(entries, prefix or "")
-    layer, channels = SOURCES[source].infer(checkpoint, fields)
+    kind = next((s for s in SOURCES[source] if checkpoint.has(s.mark)), SOURCES[source][0])
+    layer, channels = kind.infer(checkpoint, fields)
     weights: Weights = {}
     for path, shape in flatten_dict(parameter_shapes(layer, *channels)).items():
         weights |= nested(".".join(path[:-1]), {path: standard(path[-1], shape)})
-    weights = SOURCES[source].arrange(layer, weights, checkpoint.has)
+    weights = kind.arrange(layer, weights, checkpoint.has)
     arrays = {path: checkpoint.read(weight) for path, weight in weights.items()}
     checkpoint.check_all_read()
     params = {path: jnp.asarray(array, layer.param_dtype) for path, array in arrays.items()}

@@ -76,7 +76,7 @@ class Plan:
             raise ValueError(f"In {name or 'the model'}: {error}") from error
 
     def _source_of(self, module: Any, name: str, has: Has) -> Source | None:
-        fit = {key: source for key, source in SOURCES.items() if isinstance(module, source.layer)}
+        fit = {key: s for key in SOURCES for s in SOURCES[key] if isinstance(module, s.layer)}
         if self._source in fit:
             return fit[self._source]
         found = [key for key, source in fit.items() if not source.mark or has(source.mark)]

@@ -84,6 +84,8 @@ def _inputs(layer: nn.Module, shapes: dict[str, Shape]) -> dict[str, int]:
         case linen.DeformAttention():
             value = of("value_proj") if layer.use_value_proj else layer.features
             return {"in_features": of("sampling_offsets"), "value_features": value}
+        case linen.DeformRoIPool():
+            return {"in_features": of("offset_fc/fc1") // layer._bins()}
         case linen.DepthwiseConv():
             return {"in_features": shapes["kernel"][-1] // layer.channel_multiplier}
         case linen.Normalize(use_scale=True, channel_shared=False):

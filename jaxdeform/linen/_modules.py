@@ -13,11 +13,14 @@ from jaxdeform._layers import (
     dcn,
     deform_attention,
     deform_conv,
+    deform_roi_pool,
     depthwise_conv,
     normalize,
+    predictor,
     rearrange,
 )
 from jaxdeform._layers.fields import own_fields
+from jaxdeform._ops.roi_align.api import check_maps
 from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform.points import SamplingPoints
@@ -43,7 +46,7 @@ class _Builder:
         self.parts[name] = self._layer.param(name, init, shape, self._layer.param_dtype)
 
     def dense(self, name: str, inputs: int, outputs: int, **options: Any) -> None:
-        options |= self._dtypes | {"precision": self._layer.precision}
+        options = self._dtypes | {"precision": self._layer.precision} | options
         self.parts[name] = nn.Dense(outputs, **options, name=name)
 
     def conv(self, name: str, inputs: int, outputs: int, size: Shape, **options: Any) -> None:
@@ -56,6 +59,10 @@ class _Builder:
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
         self.parts[name] = nn.LayerNorm(epsilon, **self._dtypes, name=name)
+
+    def predictor(self, name: str, widths: Shape, **inits: Initializer) -> None:
+        options: Any = self._dtypes | {"precision": self._layer.precision} | inits
+        self.parts[name] = _Predictor(widths, **options, name=name)
 
     def absent(self, name: str) -> None:
         self.parts[name] = None
@@ -77,6 +84,12 @@ class _Module(nn.Module):
     def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", NAME, locate())
+
+
+class _Predictor(_Module, predictor.Predictor):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return self._forward(self._parts(), x)
 
 
 class DeformConv(_Module, deform_conv.DeformConv, _Features):
@@ -221,6 +234,50 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
         """
         parts = self._parts(query.shape[-1], self.features, value.shape[-1])
         return self._forward(parts, query, reference, value, level_shapes, mask)
+
+
+class DeformRoIPool(_Module, deform_roi_pool.DeformRoIPool):
+    """Deformable RoI pooling: `roi_align`, with offsets for the bins that it predicts itself.
+
+    It pools once without offsets. From that, `offset_fc` predicts a (dy, dx) for each bin, with
+    three linears, and it pools again. The last linear starts at zero, so a fresh layer equals
+    `roi_align`, or half of it if `modulated`.
+
+    Fields that are not listed here are `roi_align`'s, or Flax's. `aligned` is always true.
+
+    Attributes:
+      hidden_features: the width between the linears.
+      modulated: whether to multiply each bin by the sigmoid of `mask_fc`, which is two linears on
+        the first pooling.
+      dtype: of the maps, the hidden linears and the result; by default the result has that of `x`.
+        Boxes, offsets and the mask stay in float32.
+      kernel_init: of the hidden linears.
+
+    Example:
+      >>> layer = jd.linen.DeformRoIPool(7, spatial_scale=1 / 16, hidden_features=32)
+      >>> x, boxes = jnp.ones((2, 8, 8, 4)), jnp.tile(jnp.array([8.0, 8, 64, 96]), (2, 5, 1))
+      >>> y, variables = layer.init_with_output(jax.random.key(0), x, boxes)
+      >>> y.shape, variables["params"]["offset_fc"]["fc3"]["kernel"].shape
+      ((2, 5, 7, 7, 4), (32, 98))
+    """
+
+    @nn.compact
+    def __call__(
+        self, x: Array | Sequence[Array], boxes: Array, levels: Array | None = None
+    ) -> Array:
+        """Applies the layer.
+
+        Args:
+          x: a map `(..., H, W, C)`, or a sequence of them with a `spatial_scale` each. All share
+            the layer's parameters.
+          boxes: `(..., R, 4)`, as (x1, y1, x2, y2) in the input image's pixels.
+          levels: ints `(..., R)`, the map that each box reads. By default its size decides.
+
+        Returns:
+          `(..., R, *output_size, C)`.
+        """
+        maps = check_maps(x)
+        return self._forward(self._parts(maps[0].shape[-1]), maps, boxes, levels)
 
 
 class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv):

@@ -11,11 +11,14 @@ from jaxdeform._layers import (
     dcn,
     deform_attention,
     deform_conv,
+    deform_roi_pool,
     depthwise_conv,
     normalize,
+    predictor,
     rearrange,
 )
 from jaxdeform._layers.fields import own_fields
+from jaxdeform._ops.roi_align.api import check_maps
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.indexing import Shape
@@ -57,7 +60,7 @@ class _Builder:
         self._set(name, nnx.Param(init(self._rngs.params(), shape, self._layer.param_dtype)))
 
     def dense(self, name: str, inputs: int, outputs: int, **options: Any) -> None:
-        options |= self._shared | {"precision": self._layer.precision}
+        options = self._shared | {"precision": self._layer.precision} | options
         self._set(name, nnx.Linear(inputs, outputs, **options))
 
     def conv(self, name: str, inputs: int, outputs: int, size: Shape, **options: Any) -> None:
@@ -70,6 +73,10 @@ class _Builder:
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
         self._set(name, nnx.LayerNorm(channels, epsilon=epsilon, **self._shared))
+
+    def predictor(self, name: str, widths: Shape, **inits: Initializer) -> None:
+        options: Any = self._shared | {"precision": self._layer.precision} | inits
+        self._set(name, _Predictor(widths, **options))
 
     def absent(self, name: str) -> None:
         self._set(name, None)
@@ -104,6 +111,17 @@ class _Module(nnx.Module):
                 f"{name} must have {channels} channels, as {field} says, but its shape is "
                 f"{tuple(array.shape)}.{checks.channels_first(array.shape[1:2] == (channels,))}"
             )
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Predictor(_Module, predictor.Predictor):
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self._setup(_Builder(self, rngs))
+
+    def __call__(self, x: Array) -> Array:
+        return self._forward(self, x)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -213,6 +231,34 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _InOut):
         self._expect("query", query)
         self._expect("value", value, "value_features")
         return self._forward(self, query, reference, value, level_shapes, mask)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class DeformRoIPool(_Module, deform_roi_pool.DeformRoIPool, _In):
+    """Deformable RoI pooling: `roi_align`, with offsets for the bins that it predicts itself.
+
+    Fields that are not listed here are those of `jaxdeform.linen.DeformRoIPool`.
+
+    Attributes:
+      in_features: the channels of each map, and of the output.
+
+    Example:
+      >>> layer = jd.nnx.DeformRoIPool(4, 7, 1 / 16, hidden_features=32, rngs=nnx.Rngs(0))
+      >>> x, boxes = jnp.ones((2, 8, 8, 4)), jnp.tile(jnp.array([8.0, 8, 64, 96]), (2, 5, 1))
+      >>> layer(x, boxes).shape, layer.offset_fc.fc3.kernel.shape
+      ((2, 5, 7, 7, 4), (32, 98))
+    """
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self._setup(_Builder(self, rngs), *self._counts("in_features"))
+
+    def __call__(
+        self, x: Array | Sequence[Array], boxes: Array, levels: Array | None = None
+    ) -> Array:
+        """Maps boxes `(..., R, 4)` to `(..., R, *output_size, C)`, as the linen layer."""
+        maps = check_maps(x)
+        self._expect("x", maps[0])
+        return self._forward(self, maps, boxes, levels)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

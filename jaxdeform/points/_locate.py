@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdeform._ops.roi_align.bins import Bin
+from jaxdeform._ops.roi_align.boxes import Binning
 from jaxdeform._runtime.op import widen
 from jaxdeform._sampling.positions import LevelSampler, WindowSampler
 from jaxdeform._sampling.sampler import Sampler
@@ -18,11 +20,14 @@ from jaxdeform._shapes.indexing import Shape
 class SamplingPoints:
     """Where one call of a layer sampled, with `G` groups or heads of `K` points for each output.
 
+    For `DeformRoIPool` an output is a box, and a group is one of its bins. The points are the bin's
+    samples, or its centre alone if `sampling_ratio` is None. All are given on the finest map.
+
     Attributes:
       positions: `(..., *outputs, G, K, rank)`, as (y, x) in pixels of the map that a point reads.
       anchors: the same with offsets of zero: the regular taps, or attention's reference.
       weights: `(..., *outputs, G, K)`: the mask, or the weights of the sum. Ones without a mask.
-      outputs: the size of the layer's output, or attention's `(Q,)`.
+      outputs: the size of the layer's output, attention's `(Q,)`, or the boxes' `(R,)`.
       sizes: for each of the `K` points, the size of its map. They differ only between levels.
 
     Example:
@@ -71,6 +76,25 @@ def on_levels(
         outputs,
         tuple(level for level, count in levels for _ in range(count)),
     )
+
+
+def in_bins(binning: Binning, boxes: Array, offset: Array, mask: Array | None) -> SamplingPoints:
+    """Aligned bins cover the same part of the image on any map, so the finest can show them all."""
+    scale, size = max(zip(binning.scales, binning.sizes, strict=True), key=lambda level: level[0])
+    side = binning.sampling_ratio or 1  # a shape cannot follow the adaptive number
+    finest = dataclasses.replace(binning, sizes=(size,), scales=(scale,), sampling_ratio=side)
+
+    def samples(offset: Array | None) -> Array:
+        bins = Bin.of(jnp.unstack(finest.table(boxes, None, offset)[..., None, :], axis=-1))
+        places = jnp.indices((side, side)).reshape(2, -1)
+        row, column = (lax.broadcast_to_rank(place, bins.weight.ndim) for place in places)
+        positions = jnp.stack([bins.y.position(row), bins.x.position(column)], axis=-1)
+        return jnp.where(jnp.isnan(bins.weight)[..., None], jnp.nan, positions)
+
+    positions = samples(offset)
+    shape = positions.shape[:-1]
+    weights = jnp.ones(shape) * (1 if mask is None else mask.reshape(*shape[:-1], 1)) / side**2
+    return SamplingPoints(positions, samples(None), weights, boxes.shape[-2:-1], (size,) * side**2)
 
 
 def _positions(sampler: Sampler, outputs: Shape, coordinates: Array) -> Array:

@@ -29,8 +29,8 @@ def plot(
     Args:
       points: one entry of `collect`.
       picture: `(H, W)`, or `(H, W, 1, 3 or 4)`, as `imshow` takes it.
-      at: the outputs to show, as (row, column) or as attention's query numbers. By default, nine
-        that are spread evenly.
+      at: the outputs to show, as (row, column), or as the numbers of queries or boxes. By default,
+        nine that are spread evenly.
       example: which example of the batch, with its axes flattened.
       ax: where to draw; by default matplotlib's current axes.
 

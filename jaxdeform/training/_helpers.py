@@ -15,7 +15,9 @@ from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.window import window_size
 
-_PREDICTOR = re.compile(r"(^|/)(offset|offset_mask|sampling_offsets)/(kernel|bias)(/|$)")
+_PREDICTOR = re.compile(
+    r"(^|/)(offset|offset_mask|sampling_offsets|offset_fc/fc\d)/(kernel|bias)(/|$)"
+)
 
 
 def scale_offset_updates(factor: float) -> optax.GradientTransformation:
@@ -23,7 +25,8 @@ def scale_offset_updates(factor: float) -> optax.GradientTransformation:
 
     Chain it after the optimiser: Adam undoes any scaling that comes before it. A predictor is the
     `kernel` and `bias`, of any shape, of a sublayer named `offset`, `offset_mask` or
-    `sampling_offsets`. In `DeformConv` and `DCNv4` those predict the mask too.
+    `sampling_offsets`. In `DeformConv` and `DCNv4` those predict the mask too. In `DeformRoIPool`
+    it is all three linears of `offset_fc`.
 
     Example:
       >>> optimizer = optax.chain(optax.adam(1.0), jd.training.scale_offset_updates(0.1))
@@ -42,7 +45,7 @@ def scale_offset_updates(factor: float) -> optax.GradientTransformation:
         if not any(is_predictor(path) for path, _ in jax.tree.leaves_with_path(params)):
             raise ValueError(
                 "scale_offset_updates found no offset predictor among the parameters: no sublayer "
-                "is named offset, offset_mask or sampling_offsets."
+                "is named offset, offset_mask or sampling_offsets, and none is a DeformRoIPool."
             )
         return optax.EmptyState()
 

@@ -104,11 +104,17 @@ def attention(rngs):
     return on_an_image
 
 
+def pooling(rngs):
+    layer = jd.nnx.DeformRoIPool(4, 2, hidden_features=3, rngs=rngs)
+    return lambda x: layer(x, 2 * abs(x[:, 0]).cumsum(-1))
+
+
 LAYERS = {
     "DeformConv": lambda rngs: jd.nnx.DeformConv(4, 4, (3, 3), 2, rngs=rngs),
     "DCNv3": lambda rngs: jd.nnx.DCNv3(4, 4, strides=2, center_feature_scale=True, rngs=rngs),
     "DCNv4": lambda rngs: jd.nnx.DCNv4(4, 4, padding="VALID", rngs=rngs),
     "DeformAttention": attention,
+    "DeformRoIPool": pooling,
     "DepthwiseConv": lambda rngs: jd.nnx.DepthwiseConv(4, (3, 3), rngs=rngs),
     "Normalize": lambda rngs: jd.nnx.Normalize(4, use_scale=True, rngs=rngs),
     "UpsampleNearest": lambda _: jd.nnx.UpsampleNearest(2),

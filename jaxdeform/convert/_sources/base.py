@@ -15,7 +15,7 @@ Inferred = tuple[Any, tuple[int, ...]]
 
 class Source:
     layer: type  # the class in `_layers` that both twins derive from
-    mark = ""  # the start of a key that tells this source from others of the same layer
+    mark = ""  # the start of a key that tells this source from others of the same layer or name
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         """The linen layer that the shapes and `fields` give, and its `_setup`'s channel counts.
