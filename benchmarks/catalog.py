@@ -7,6 +7,7 @@ from benchmarks import (
     deform_conv,
     depthwise_conv,
     memory_bound,
+    roi_align,
     route,
     sampling,
     shapes,
@@ -23,6 +24,7 @@ EACH_OP: dict[str, dict[str, Any]] = {
     "deform_attention": sampling.ATTENTION,
     "grid_sample": sampling.WARPS,
     "warp": sampling.FLOWS,
+    "roi_align": roi_align.CASES,
     "depthwise_conv": (
         depthwise_conv.WINDOWS_TO_7 | depthwise_conv.LARGE_WINDOWS | depthwise_conv.CAUSAL
     ),
@@ -30,7 +32,7 @@ EACH_OP: dict[str, dict[str, Any]] = {
     "upsample_nearest": memory_bound.UPSAMPLE,
     "block_expand": memory_bound.BLOCKS,
 }
-VARIATIONS = {"offsets": stress.OFFSETS, "batches": stress.BATCHES}
+VARIATIONS = {"offsets": stress.OFFSETS, "boxes": stress.BOXES, "batches": stress.BATCHES}
 CASES: dict[str, dict[str, Any]] = {
     "steps": steps.CASES,
     **EACH_OP,
@@ -68,16 +70,18 @@ SAMPLING = [
     Group("grid_sample", sampling.BICUBIC, "bicubic"),
     Group("warp", sampling.FLOWS),
 ]
+POOLING = Group("roi_align", roi_align.CASES)
 DEPTHWISE = [
     Group("depthwise_conv", depthwise_conv.WINDOWS_TO_7, "windows to 7"),
     Group("depthwise_conv", depthwise_conv.LARGE_WINDOWS, "large windows"),
     Group("depthwise_conv", depthwise_conv.CAUSAL, "causal with SiLU"),
 ]
-HEADLINE = [*CONVOLUTIONS, *SAMPLING, *DEPTHWISE]
+HEADLINE = [*CONVOLUTIONS, *SAMPLING, POOLING, *DEPTHWISE]
 MEMORY_BOUND = [Group(op, EACH_OP[op]) for op in ("normalize", "upsample_nearest", "block_expand")]
 GROUPS = [*HEADLINE, *MEMORY_BOUND]
 OTHER_CARDS = Group("deform_conv", deform_conv.LARGE_BATCHES, "other cards' route", "8.0")
 OFFSETS = Group("offsets", stress.OFFSETS)
+BOXES = Group("boxes", stress.BOXES)
 BETWEEN = Group("between", memory_bound.BETWEEN)
 ODD_SHAPES = Group(
     "shapes",
@@ -94,6 +98,7 @@ ON_CPU = [
         "deform_aggregate": ["dcnv4-s1"],
         "deform_attention": ["detr-encoder"],
         "grid_sample": [*sampling.FEATURE_WARPS, *sampling.FEW_CHANNELS],
+        "roi_align": ["box-head", "mask-head"],
         "depthwise_conv": EACH_OP["depthwise_conv"],
     }.items()
     for case in cases
@@ -108,7 +113,7 @@ def tasks_of(groups: Iterable[Group], dtypes: Iterable[str] = ("bfloat16",)) -> 
 # are in order of importance, for a run that is cut short.
 PUBLISHED: dict[Task, bool] = {
     **dict.fromkeys([*STEPS, *tasks_of(HEADLINE, DTYPES), *tasks_of(MEMORY_BOUND)], True),
-    **dict.fromkeys(tasks_of([OFFSETS, OTHER_CARDS]), False),
+    **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS]), False),
     **dict.fromkeys(tasks_of(MEMORY_BOUND, ["float32"]) + tasks_of([BETWEEN, ODD_SHAPES]), True),
 }
 

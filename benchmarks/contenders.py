@@ -25,6 +25,8 @@ Arrays = Mapping[str, Any]
 # From the arrays: what to check, and the passes to time.
 Ready = Callable[[Arrays], tuple[list[Arrays], list[Pass]]]
 
+_CONSTANT = {"boxes"}  # inputs that get no gradient, as in training
+
 # Threads compile side by side, but take turns in Python's part of it.
 _tracing = threading.Lock()
 
@@ -41,8 +43,13 @@ def forward(function: Callable[..., Array], arrays: Arrays) -> Arrays:
 
 
 def with_backward(function: Callable[..., Array], arrays: Arrays) -> Arrays:
-    y, pullback = jax.vjp(lambda inputs: function(**inputs), _inputs(arrays))
+    inputs = _inputs(arrays)
+    y, pullback = jax.vjp(lambda varying: function(**inputs | varying), without_constants(inputs))
     return {"y": y, **pullback(arrays["y"])[0]}
+
+
+def without_constants(arrays: Arrays) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if name not in _CONSTANT}
 
 
 def _inputs(arrays: Arrays) -> dict[str, Any]:
@@ -127,8 +134,8 @@ class Torch:
         import torch
 
         tensors = self._cast(tensors, shapes, "float32" if self.check_in_float32 else None)
-        inputs = {name: t.requires_grad_() for name, t in _inputs(tensors).items()}
-        y = self.function(*self.arrange(**inputs))
+        inputs = _require_gradients(tensors)
+        y = self.function(*self.arrange(**_inputs(tensors)))
         gradients = torch.autograd.grad(y, [*inputs.values()], self._cotangent(y, tensors["y"]))
         y = y.movedim(1, -1) if self.channels_first else y
         return {"y": y, **dict(zip(inputs, gradients, strict=True))}
@@ -137,16 +144,24 @@ class Torch:
         import torch
 
         tensors = self._cast(tensors, shapes)
-        constants = self.arrange(**_inputs(tensors))
-        leaves = [tensor.detach().requires_grad_() for tensor in constants]
+        _require_gradients(tensors)
+        arranged = self.arrange(**_inputs(tensors))
+        constants = [tensor.detach() for tensor in arranged]
+        arguments = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in arranged]
+        leaves = [tensor for tensor in arguments if tensor.requires_grad]
         cotangent = self._cotangent(self.function(*constants), tensors["y"])
 
         def both() -> Any:
-            y = self.function(*leaves)
+            y = self.function(*arguments)
             return y, torch.autograd.grad(y, leaves, cotangent)
 
         launches = functools.partial(self.function, *constants), both
         return [torch_runtime.as_pass(launch) for launch in launches]
+
+
+def _require_gradients(tensors: Arrays) -> dict[str, Any]:
+    """Marks the inputs that get one, in place, and returns them."""
+    return {name: t.requires_grad_() for name, t in without_constants(_inputs(tensors)).items()}
 
 
 Contender = Jax | Torch

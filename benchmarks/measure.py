@@ -15,7 +15,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks import timing
-from benchmarks.contenders import Arrays, Contender, Jax, Problem, compiled, with_backward
+from benchmarks.contenders import (
+    Arrays,
+    Contender,
+    Jax,
+    Problem,
+    compiled,
+    with_backward,
+    without_constants,
+)
 from benchmarks.inputs import normal
 from benchmarks.records import OURS, Result
 from benchmarks.workers import Alone
@@ -65,7 +73,7 @@ class Contest:
         self._oracle = pool.submit(_untuned, functools.partial(with_backward, exact), self.shapes)
         self._distances = {
             frozenset(results): pool.submit(_untuned, _distances, results, results)
-            for results in ({"y": self.shapes["y"]}, self.shapes)
+            for results in ({"y": self.shapes["y"]}, without_constants(self.shapes))
         }
 
     def check(self, arrays: Arrays) -> tuple[dict[str, Result], dict[str, list[timing.Pass]]]:
@@ -153,7 +161,8 @@ def _exact(op: Callable[..., Array], dtype: Any, **arrays: Array) -> Array:
 def _distances(got: Arrays, want: Arrays) -> Mapping[str, Array]:
     def distance(got: Array, want: Array) -> Array:
         got, want = got.astype(jnp.float32), want.astype(jnp.float32)
-        return jnp.sqrt(jnp.sum((got - want) ** 2) / jnp.sum(want**2))
+        size = jnp.maximum(jnp.sum(want**2), 1e-30)  # a map that no box reads has no gradient
+        return jnp.sqrt(jnp.sum((got - want) ** 2) / size)
 
     return jax.tree.map(distance, got, want)
 

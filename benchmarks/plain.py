@@ -69,3 +69,39 @@ def deform_attention(
         terms.append(interpolate(x, (0, 0), positions, weights[:, :, :, i]).sum(3))
         start += height * width
     return sum(terms[1:], terms[0]).astype(value.dtype).reshape(*weights.shape[:2], -1)
+
+
+def roi_align(
+    maps: list[Array], boxes: Array, strides: tuple[int, ...], size: int, ratio: int
+) -> Array:
+    """With `aligned=False`, for boxes that lie in the image, and strides an octave apart.
+
+    Static shapes leave no way to send each box to its own map, so it gathers from all, joined.
+    """
+    images, count, channels = *boxes.shape[:2], maps[0].shape[-1]
+    pixels = jnp.concatenate([x.reshape(images, -1, channels) for x in maps], 1).astype(jnp.float32)
+    x1, y1, x2, y2 = jnp.unstack(boxes[..., None, :], axis=-1)
+    wanted_stride = jnp.sqrt((x2 - x1) * (y2 - y1)) * (16 / 224)
+    level = sum((wanted_stride >= s for s in strides[1:]), jnp.zeros_like(x1, int))
+    starts = itertools.accumulate((x.shape[1] * x.shape[2] for x in maps), initial=0)
+    facts = [(s, *x.shape[1:3], start) for s, x, start in zip(strides, maps, starts, strict=False)]
+    stride, height, width, start = jnp.unstack(jnp.array(facts)[level], axis=-1)
+    shares = (jnp.arange(size * ratio).reshape(1, 1, -1) + 0.5) / (size * ratio)
+
+    def neighbours(low: Array, high: Array, length: Array) -> list[tuple[Array, Array]]:
+        position = (low + shares * jnp.maximum(high - low, stride)) / stride
+        share = (position <= length) / ratio
+        before, fraction = jnp.divmod(jnp.minimum(position, length - 1), 1)
+        after = jnp.minimum(before + 1, length - 1)
+        return [(before.astype(int), share * (1 - fraction)), (after.astype(int), share * fraction)]
+
+    image, terms = jnp.arange(images).reshape(-1, 1, 1, 1), []
+    sides = neighbours(y1, y2, height), neighbours(x1, x2, width)
+    for (row, down), (column, across) in itertools.product(*sides):
+        index = (start + row * width)[..., None] + column[..., None, :]
+        values = pixels.at[image, index].get(mode="promise_in_bounds")
+        terms.append(values * (down[..., None] * across[..., None, :])[..., None])
+    samples = sum(terms[1:], terms[0]).reshape(images, count, size, ratio, size, ratio, channels)
+    # As slices, so that the sum is elementwise, like the gathers before it.
+    terms = [part for rows in jnp.unstack(samples, axis=3) for part in jnp.unstack(rows, axis=4)]
+    return sum(terms[1:], terms[0]).astype(maps[0].dtype)

@@ -55,6 +55,8 @@ def _tables(figures: Records) -> dict[str, str]:
         "failures": tables.failures(figures),
         "deform_conv": tables.cases(figures, catalog.CONVOLUTIONS, "ordinary convolution"),
         "sampling": tables.cases(figures, catalog.SAMPLING),
+        "roi_align": tables.cases(figures, [catalog.POOLING]),
+        "boxes": tables.variations(figures, tasks_of([catalog.BOXES])),
         "depthwise_conv": tables.cases(figures, catalog.DEPTHWISE, "copy floor"),
         **{g.op: tables.cases(figures, [g], "copy floor") for g in catalog.MEMORY_BOUND},
         "between": tables.speed_ups(figures, catalog.BETWEEN),

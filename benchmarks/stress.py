@@ -4,7 +4,7 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_args
 
-from benchmarks import deform_conv, depthwise_conv, memory_bound, sampling, timing
+from benchmarks import deform_conv, depthwise_conv, memory_bound, roi_align, sampling, timing
 from benchmarks.inputs import Spread
 from benchmarks.measure import Contest, OpCase, Run, drawing, shapes_of
 from benchmarks.records import OURS, Result
@@ -54,6 +54,12 @@ def _times(case: Any, factor: int) -> Any:
 OFFSETS = {
     name: Variations({s: dataclasses.replace(_USUAL[name], spread=s) for s in get_args(Spread)})
     for name in ("rcnn-c4", "basicvsr", "dcnv4-s1", "detr-encoder", "dino-decoder", "image-warp")
+}
+_THOUSAND = dataclasses.replace(roi_align.CASES["box-head"], boxes=1000)
+BOXES = {
+    "thousand-boxes": Variations(
+        {s: dataclasses.replace(_THOUSAND, spread=s) for s in get_args(roi_align.Spread)}
+    )
 }
 BATCHES = {
     name: Variations({f"{factor}x": _times(_USUAL[name], factor) for factor in (1, 10)})

@@ -16,13 +16,14 @@ from benchmarks import (
     measure,
     memory_bound,
     models,
+    roi_align,
     sampling,
     steps,
     stress,
     timing,
     torch_runtime,
 )
-from benchmarks.contenders import Jax, Torch, installed
+from benchmarks.contenders import Jax, Torch, installed, with_backward
 from benchmarks.records import OURS, Result
 from tests.harness import ON_GPU
 
@@ -35,6 +36,8 @@ CASES = {
     "decoder": sampling.Attention(2, LEVELS, 5, heads=2, depth=4),
     "image": sampling.Warp((2, 6, 7, 3)),
     "volume": sampling.Warp((1, 5, 6, 7, 1)),
+    "pyramid": roi_align.Case(2, 40, 2, 3, (8, 16, 32), (512, 640)),
+    "one map": roi_align.Case(2, 40, 3, 2, (16,), (48, 64)),
     "depthwise": depthwise_conv.Case((2, 7, 6, 4), 3, stride=2),
     "dilated": depthwise_conv.Case((2, 7, 6, 4), 3, dilation=2),
     "causal": depthwise_conv.Case((2, 9, 4), 4, causal_silu=True),
@@ -147,6 +150,22 @@ def test_every_spread_of_offsets_is_checked():
     results = stress.Variations(cases).measure(run())
     assert list(results) == list(names)
     assert all(result.error < 2e-3 for result in results.values())
+
+
+@pytest.mark.thorough
+def test_every_spread_of_boxes_is_checked():
+    names = stress.BOXES["thousand-boxes"].cases
+    cases = {name: dataclasses.replace(CASES["pyramid"], spread=name) for name in names}
+    results = stress.Variations(cases).measure(run())
+    assert list(results) == list(names)
+    assert all(result.error < 2e-3 for result in results.values())
+    assert np.ptp(cases["one spot"].inputs("float32")["boxes"], axis=1).max() < 1.01
+
+
+def test_boxes_get_no_gradient():
+    problem = CASES["one map"].problem("float32")
+    both = functools.partial(with_backward, functools.partial(problem.op, implementation="xla"))
+    assert jax.eval_shape(both, measure.shapes_of(problem)).keys() == {"y", "x16"}
 
 
 @pytest.mark.thorough
