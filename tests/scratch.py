@@ -37,6 +37,10 @@ CALLS = {
         ),
     ),
     "grid_sample": (8, Example(jd.grid_sample, {"x": (180, 320, 64), "grid": (180, 320, 2)})),
+    "roi_align": (
+        2,
+        Example(jd.roi_align, {"x": (100, 168, 256), "boxes": (512, 4)}, {"output_size": 7}),
+    ),
     "bicubic": (
         16,
         Example(jd.warp, {"x": (512, 512, 3), "flow": (512, 512, 2)}, {"mode": "bicubic"}),

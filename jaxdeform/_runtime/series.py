@@ -31,7 +31,7 @@ class _Term:
 def series(term: Callable[..., Sequence[Array]], length: Array, *operands: Array) -> list[Array]:
     """The sum of `term(i, *operands)`, a list of float arrays, for each `i` below `length`.
 
-    Later terms must be zero, since a batch runs to its greatest length. `term` closes over no tracer.
+    Later terms must be zero, as a batch runs to its greatest length. `term` closes over no tracer.
     """
     length, *arrays = vary_together([length, *operands])
     return series_p.bind(length, *arrays, term=_Term(jax.make_jaxpr(term)(length, *arrays)))

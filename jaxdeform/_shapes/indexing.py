@@ -68,6 +68,20 @@ def starts(lengths: Sequence[Index]) -> list[Any]:
     return list(itertools.accumulate(lengths, initial=0))
 
 
+def span_of(ends: Array, indices: Array, unroll: bool = False) -> Array:
+    """`jnp.searchsorted(ends, indices, side="right")`, for XLA, at a symbolic length too."""
+    length = ends.shape[0]
+    bits = 30 if is_symbolic_dim(length) else length.bit_length()
+
+    def halve(found: Array, step: Array) -> tuple[Array, None]:
+        further = jnp.minimum(found + step, length)
+        passed = ends.at[further - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.where(passed <= indices, further, found), None
+
+    steps = 1 << lax.iota(jnp.int32, bits)
+    return lax.scan(halve, jnp.zeros_like(indices), steps, reverse=True, unroll=unroll)[0]
+
+
 def within(index: Array, size: Index) -> Array:
     """`0 <= index < size`, in one comparison."""
     return index.astype(jnp.uint32) < jnp.asarray(size, jnp.uint32)

@@ -85,7 +85,7 @@ def pool_boxes(
     offset: Array | None,
     images: Array | None = None,
 ) -> Array:
-    """For checked arguments. With `images`, `(..., R)`, each map has an axis more, which it indexes."""
+    """For checked arguments. `images`, `(..., R)`, indexes one more axis that each map then has."""
     if images is None:
         maps = [level[..., None, :, :, :] for level in maps]
     table = binning.table(boxes, levels, offset, 0 if images is None else images[..., None, None])

@@ -21,16 +21,16 @@ class Samples(NamedTuple):
 
     first: Array
     step: Array  # never negative
-    count: Array
+    length: Array  # how many
 
     def position(self, i: Array) -> Array:
         # The minimum keeps a compiler from fusing the two, so that every pass rounds alike.
         return self.first + jnp.minimum(i.astype(self.step.dtype) * self.step, 16 * HUGE)
 
     def between(self, low: Any, high: Any) -> tuple[Array, Array]:
-        """Floats from 0 to `count`: every sample from `low` to `high` has `begin <= i <= end - 1`."""
+        """Floats up to `length`: each sample from `low` to `high` has `begin <= i <= end - 1`."""
         per_pixel = 1 / jnp.maximum(self.step, 1 / HUGE)
-        count = self.count.astype(self.step.dtype)
+        count = self.length.astype(self.step.dtype)
         begin = (low - _MARGIN - self.first) * per_pixel
         end = (high + _MARGIN - self.first) * per_pixel + 1
         return jnp.clip(begin, 0, count), jnp.clip(end, 0, count)
@@ -45,7 +45,7 @@ class Bin(NamedTuple):
     def row(self) -> list[Array]:
         """Its numbers in the table. The first four have gradients."""
         y, x = self.y, self.x
-        return [y.first, x.first, y.step, x.step, y.count, x.count, self.weight, self.source]
+        return [y.first, x.first, y.step, x.step, y.length, x.length, self.weight, self.source]
 
     @classmethod
     def of(cls, row: Sequence[Array]) -> "Bin":

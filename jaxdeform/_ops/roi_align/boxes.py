@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxdeform._ops.roi_align.bins import HUGE, Bin, Samples
 from jaxdeform._shapes.indexing import Shape, pick, within
 
-# The feature pyramid paper's rule: a box of this side reads this level, and one of twice that the next.
+# The feature pyramid paper's rule: a box of this side reads this level, and each doubling the next.
 _CANONICAL_SIDE, _CANONICAL_LEVEL = 224, 4
 
 
@@ -41,7 +41,7 @@ class Binning:
         shape = *boxes.shape[:-1], *self.output_size
         dy, dx = (None, None) if offset is None else jnp.unstack(offset.astype(dtype), axis=-1)
 
-        known = within(level, len(self.scales))
+        known = within(level, len(self.scales)) & (images >= 0)
         for number in x1, y1, x2, y2, dy, dx:
             known = known if number is None else known & ~jnp.isnan(number)
         y, rows = self._samples(0, shape, level, known, y1, y2, dy)
@@ -99,7 +99,7 @@ class Binning:
 
 
 def _on_the_map(samples: Samples, size: Array) -> Samples:
-    """Drops the adaptive samples outside, so a huge box has no more than one that covers the map."""
+    """Drops adaptive samples outside, so a huge box has no more than one that covers the map."""
     begin, end = lax.stop_gradient(samples.between(-1, size))
     skipped = jnp.ceil(begin)
     # They are over half a pixel apart. That bounds them even where float32 cannot count them.

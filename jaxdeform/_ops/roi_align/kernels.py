@@ -108,18 +108,18 @@ def _over_samples(
 ) -> T:
     """Calls `visit(sample, state)` on a bin's samples, and perhaps on more whose corners are zero.
 
-    A thread cannot choose among refs, so each level has a loop, which is empty for the others' bins.
+    A thread cannot choose among refs, so each level has a loop, empty for the others' bins.
     """
     image, level = bin.image_and_level(len(maps))
     image += example * maps[0].shape[1]
 
     def over_level(x: Ref, rows: Array, state: T) -> T:
-        sampler, columns = MapSampler.of(x), warp.reduce_max(bin.x.count)
+        sampler, columns = MapSampler.of(x), warp.reduce_max(bin.x.length)
 
         def over_row(i: Array, state: T) -> T:
             def at(j: Array, state: T) -> T:
                 stencil = sampler.locate(image, j, [bin.y.position(i), bin.x.position(j)])
-                live = (i < rows) & (j < bin.x.count)
+                live = (i < rows) & (j < bin.x.length)
                 corners = [
                     subwarp.load(x, masked(pixel * subwarp.vectors + vector, live & inside), vector)
                     for pixel, inside in stencil.pixels()
@@ -132,5 +132,5 @@ def _over_samples(
         return loop(warp.reduce_max(rows), over_row, state)
 
     for number, x in enumerate(maps):
-        state = over_level(x, jnp.where(level == number, bin.y.count, 0), state)
+        state = over_level(x, jnp.where(level == number, bin.y.length, 0), state)
     return state

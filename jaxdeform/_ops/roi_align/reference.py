@@ -16,13 +16,13 @@ from jaxdeform._runtime.op import widen
 from jaxdeform._runtime.queries import Chunk
 from jaxdeform._runtime.series import series
 from jaxdeform._sampling.reference import sample
-from jaxdeform._shapes.indexing import cdiv, split_index, total
+from jaxdeform._shapes.indexing import span_of, split_index, total
 
 _NUMBERS_A_STEP = 2**19  # samples times channels, which bounds the scratch
 
 
 def pool(table: Array, maps: Sequence[Array]) -> Array:
-    """`(R, bins, C)`, from one example's table `(R, bins, COLUMNS)` and `(images, H, W, C)` maps."""
+    """`(R, bins, C)`, from an example's table `(R, bins, COLUMNS)` and maps `(images, H, W, C)`."""
     shape, dtype = (*table.shape[:2], maps[0].shape[-1]), maps[0].dtype
     if table.shape[0] == 0:
         return jnp.zeros(shape, dtype)
@@ -32,30 +32,31 @@ def pool(table: Array, maps: Sequence[Array]) -> Array:
     at_once = min_dim(table.shape[0], max_dim(_NUMBERS_A_STEP // shape[-1], 1))
 
     def sums(level: int, x: Array) -> Array:
-        ends = jnp.cumsum(jnp.where(levels == level, bins.y.count * bins.x.count, 0))
-        term = functools.partial(_some_samples, at_once, len(maps))
-        return series(term, cdiv(ends[-1], at_once), ends, table, widen(x))[0]
+        ends = jnp.cumsum(jnp.where(levels == level, bins.y.length * bins.x.length, 0))
+        term = functools.partial(_some_samples, MapSampler.of(x), len(maps), at_once)
+        # A term indexes this as it comes, so XLA adds each step's gradient in place.
+        pixels = widen(x).reshape(-1, 1, x.shape[-1])
+        return series(term, -(-ends[-1] // at_once), ends, table, pixels)[0]
 
     # Samples are numbered in int32. Boxes with more of them give NaN, not a wrong number.
-    countable = jnp.sum(bins.y.count.astype(table.dtype) * bins.x.count.astype(table.dtype)) < 2e9
+    countable = jnp.sum(bins.y.length.astype(table.dtype) * bins.x.length.astype(table.dtype)) < 2e9
     weight = jnp.where(countable, bins.weight, jnp.nan)[:, None]
     return (total(map(sums, range(len(maps)), maps)) * weight).astype(dtype).reshape(shape)
 
 
 def _some_samples(
-    at_once: int, levels: int, step: Array, ends: Array, table: Array, x: Array
+    sampler: MapSampler, levels: int, at_once: int, step: Array, ends: Array, table: Array, x: Array
 ) -> list[Array]:
-    """The sum in each bin of one step's samples. `ends` counts the samples up to each bin's last."""
+    """Each bin's sum of one step's samples. `ends` counts the samples up to each bin's last."""
     numbers = step * at_once + lax.iota(jnp.int32, at_once)
-    rows = jnp.searchsorted(ends, numbers, side="right", method="scan_unrolled")
+    rows = span_of(ends, numbers)
     bins = Bin.of(jnp.unstack(table.at[rows].get(mode="fill", fill_value=0), axis=-1))
-    place = numbers - ends.at[rows].get(mode="clip") + bins.y.count * bins.x.count
-    i, j = split_index(place, jnp.maximum(bins.x.count, 1))
+    place = numbers - ends.at[rows].get(mode="clip") + bins.y.length * bins.x.length
+    i, j = split_index(place, jnp.maximum(bins.x.length, 1))
     positions = jnp.stack([bins.y.position(i), bins.x.position(j)], -1)
     positions = jnp.where((numbers < ends[-1])[:, None], positions, -2)
 
     images = Chunk(bins.image_and_level(levels)[0])
-    pixels = x.reshape(-1, 1, x.shape[-1])
-    samples = sample(MapSampler.of(x), pixels, images, positions[:, None, None], None)[:, 0, 0]
+    samples = sample(sampler, x, images, positions[:, None, None], None)[:, 0, 0]
     zeros = jnp.zeros((table.shape[0], x.shape[-1]), samples.dtype)
     return [zeros.at[rows].add(samples, mode="drop", indices_are_sorted=True)]

@@ -28,7 +28,7 @@ from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, Samples, along
 from jaxdeform._ops.roi_align.map_gradient.plan import Plan, plan
 from jaxdeform._ops.roi_align.map_gradient.tiles import Tile, Tiles
 from jaxdeform._runtime.op import Spec
-from jaxdeform._shapes.indexing import Shape, cdiv, every, ravel, split_index, total, unravel
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, total, unravel
 
 T = TypeVar("T")
 
@@ -91,10 +91,10 @@ def map_gradients(
         sums = _sum_part(config, tiles, inputs, example, tile, vector, 0, parts)
         sums = loop(warp.reduce_max(parts - 1), add_extra_part, sums)
         for pixel, values in zip(pixels, sums, strict=True):
-            place = list(map(jnp.add, tile.corner, pixel))
+            place: list[Array] = list(map(jnp.add, tile.corner, pixel))
             inside = every([example < examples, *map(jnp.less, place, tile.map_size)])
-            shape = examples, images, *tile.map_size, subwarp.vectors
-            index = ravel((example, tile.image, *place, vector), shape)
+            shape: list[Index] = [examples, images, *tile.map_size]
+            index = ravel((example, tile.image, *place), shape) * subwarp.vectors + vector
             for level, ref in out.items():
                 subwarp.store(ref, masked(index, inside & (tile.level == level)), vector, values)
 
@@ -115,7 +115,7 @@ def _sum_part(
     example: Array,
     tile: Tile,
     vector: Array,
-    part: Array | int,
+    part: Index,
     parts: Array,
 ) -> list[Array]:
     """A vector for each of the tile's pixels, summed over one part's boxes."""
@@ -146,7 +146,7 @@ def _sum_part(
         reaches = (total(rows) > 0) & (total(columns) > 0)
         return _over_lanes(reaches, add_bin, sums, config.bins_in_flight)
 
-    left = jnp.where(parts > 0, boxes - part + 0 * parts, 0)
+    left = jnp.where(parts > 0, boxes - part + 0 * parts, 0)  # see `_mosaic` for the zero
     rounds = warp.iterations(left, WARP * jnp.maximum(parts, 1))
     return loop(rounds, add_boxes, [registers.zeros(subwarp.width)] * math.prod(config.tile))
 
@@ -189,7 +189,7 @@ def _add(sums: Array, values: Array, weight: Array) -> Array:
 def _over_lanes(
     chosen: Array, visit: Callable[[Array, Array, T], T], state: T, unroll: int = 1
 ) -> T:
-    """Calls `visit(lane, live, state)` for each chosen lane in turn, and perhaps more, not `live`."""
+    """Calls `visit(lane, live, state)` for each chosen lane in turn. Any more are not `live`."""
 
     def visit_next(_: Array, carry: tuple[Array, T]) -> tuple[Array, T]:
         lanes, state = carry

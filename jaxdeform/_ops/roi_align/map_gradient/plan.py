@@ -1,10 +1,9 @@
 """Splits the work of a tile that many boxes reach, so that no warp is left with most of it.
 
-Part `p` of a tile's `n` takes every `n`-th box from the `p`-th on. The first part is the tile's own,
+Part `p` of a tile's `n` takes every `n`-th box from the `p`-th on. The first is the tile's own,
 and each extra one has a slot in the scratch. An example's plan depends on its own boxes alone.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._ops.roi_align.map_gradient.tiles import Tiles
 from jaxdeform._runtime.op import Spec
-from jaxdeform._shapes.indexing import cdiv, split_index
+from jaxdeform._shapes.indexing import cdiv, span_of, split_index
 
 
 class Plan(NamedTuple):
@@ -33,8 +32,7 @@ def plan(tiles: Tiles, outlines: Array, slots: int, part_cost: int) -> Plan:
     most = jnp.maximum(part_cost, 1.01 * costs.sum(1, keepdims=True) / slots)
     extra = jnp.minimum((costs / most).astype(jnp.int32), outlines.shape[1] - 1)
     ends = jnp.cumsum(extra, 1)
-    search = functools.partial(jnp.searchsorted, side="right", method="scan_unrolled")
-    owners = jax.vmap(search, (0, None))(ends, lax.iota(jnp.int32, slots))
+    owners = jax.vmap(lambda ends: span_of(ends, lax.iota(jnp.int32, slots), unroll=True))(ends)
     return Plan(extra + (costs > 0), ends, owners)
 
 

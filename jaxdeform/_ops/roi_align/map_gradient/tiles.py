@@ -64,19 +64,20 @@ class Tiles:
         return first - 1, first + self.shape[axis]
 
     def outlines(self, table: Array) -> Array:
-        """`(examples, R, 6)`, in XLA. A box with no samples reaches no tile."""
+        """A row for each box's `Outline`, in XLA. One with no samples reaches no tile."""
         bins = Bin.of(jnp.unstack(table, axis=-1))
-        any_samples = (bins.y.count > 0) & (bins.x.count > 0)
+        any_samples = (bins.y.length > 0) & (bins.x.length > 0)
         lows = [jnp.where(any_samples, s.first, HUGE).min(-1) for s in (bins.y, bins.x)]
         highs = [
-            jnp.where(any_samples, s.position(s.count - 1), -HUGE).max(-1) for s in (bins.y, bins.x)
+            jnp.where(any_samples, s.position(s.length - 1), -HUGE).max(-1)
+            for s in (bins.y, bins.x)
         ]
         shares = [
             (side + 1) / jnp.maximum(high - low, side + 1)
             for side, low, high in zip(self.shape, lows, highs, strict=True)
         ]
         cost = cdiv(table.shape[2], WARP) + table.shape[2] * shares[0] * shares[1]
-        return jnp.stack(Outline(*lows, *highs, bins.source.max(-1).astype(cost.dtype), cost), -1)
+        return jnp.stack([*lows, *highs, bins.source.max(-1).astype(cost.dtype), cost], -1)
 
     def cost(self, tile: Tile, outlines: Ref, example: Array, box: Array) -> Array:
         """What a box costs a tile: zero unless it reaches it, or if it is past the last."""
