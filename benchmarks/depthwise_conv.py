@@ -62,15 +62,15 @@ class Case(OpCase):
         }
 
     def op(self, x: Array, kernel: Array, implementation: Any) -> Array:
-        y = jd.depthwise_conv(
+        return jd.depthwise_conv(
             x,
             kernel,
             strides=self.stride,
             padding=[self.padding] * self.rank,
             kernel_dilation=self.dilation,
             implementation=implementation,
+            activation="silu" if self.causal_silu else None,
         )
-        return jax.nn.silu(y) if self.causal_silu else y
 
     def xla(self, x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated(

@@ -11,7 +11,7 @@ from jaxdeform._runtime.op import Spec
 from tests import routes
 from tests.geometry import Conv
 from tests.harness import bf16, f16, f32, with_gradients
-from tests.routes import BINS, BITSETS, COLUMNS, SORTING, SUMS
+from tests.routes import BINS, BITSETS, COLUMNS, DEPTHWISE, DEPTHWISE_FUSED, SORTING, SUMS
 
 
 @dataclasses.dataclass
@@ -61,7 +61,13 @@ def warp(dtype, x, to_image=SORTING, **options):
 
 def depthwise(dtype, x, size, multiplier=1, **options):
     kernel = *size, 1, multiplier * x[-1]
-    return call(jd.depthwise_conv, routes.DEPTHWISE, dtype, options, x=x, kernel=kernel)
+    return call(jd.depthwise_conv, DEPTHWISE, dtype, options, x=x, kernel=kernel)
+
+
+def activated(route, dtype, x, size, activation, multiplier=1, **options):
+    features, options = multiplier * x[-1], options | {"activation": activation}
+    shapes = {"x": x, "kernel": (*size, 1, features), "bias": (features,)}
+    return call(jd.depthwise_conv, route, dtype, options, **shapes)
 
 
 def blocks(dtype, x, **options):
@@ -110,6 +116,13 @@ PROGRAMS = {
     "depthwise-5x5": depthwise(f16, (2, 9, 9, 8), (5, 5)),
     "depthwise-7x7": depthwise(bf16, (2, 14, 14, 8), (7, 7), strides=2),
     "depthwise-1-d": depthwise(f32, (2, 99, 7), (5,), multiplier=2),
+    "depthwise-causal-silu": activated(
+        DEPTHWISE_FUSED, bf16, (8, 4096, 4096), (4,), "silu", padding="CAUSAL"
+    ),
+    "depthwise-8-silu": activated(DEPTHWISE_FUSED, f32, (2, 7, 8), (8,), "silu"),
+    "depthwise-odd-relu": activated(DEPTHWISE_FUSED, f16, (2, 9, 7), (3,), "relu"),
+    "depthwise-3x3-silu": activated(DEPTHWISE, bf16, (2, 24, 24, 8), (3, 3), "silu"),
+    "depthwise-7x7-relu": activated(DEPTHWISE, f32, (2, 28, 28, 3), (7, 7), "relu", multiplier=2),
     "normalize": call(jd.normalize, routes.SHORT_ROWS, bf16, {"return_norm": True}, x=(3, 2048)),
     "normalize-long": call(jd.normalize, routes.LONG_ROWS, f32, {"ord": 1}, x=(3, 100_001)),
     "upsample": call(jd.upsample_nearest, routes.BOXES, bf16, {"size": (7, 10)}, x=(2, 3, 5, 3)),

@@ -93,6 +93,13 @@ def depthwise(arrays, cotangent, **geometry):
     return out + arrays.get("bias", 0), {name: gradients[name] for name in arrays}
 
 
+def activated(linear, activation, arrays, cotangent):
+    """Another of these functions, and then "silu" or "relu"."""
+    z, _ = linear(arrays, cotangent)
+    gate = 1 / (1 + np.exp(-z)) if activation == "silu" else 1.0 * (z > 0)
+    return z * gate, linear(arrays, cotangent * (gate + z * gate * (1 - gate)))[1]
+
+
 def expand(arrays, cotangent, *, size, order, **geometry):
     x, out, dx = arrays["x"], np.zeros_like(cotangent), np.zeros_like(arrays["x"])
     channels, count = np.arange(x.shape[-1]), math.prod(size)

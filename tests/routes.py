@@ -18,6 +18,7 @@ BITSETS = {"mark_tiles", "sum_tiles"}
 ONE_BIN = {"rank_samples", "plan_bins", "place_samples", "sum_extra_parts", "sum_bins"}
 BINS = ONE_BIN | {"sum_seams"}
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
+DEPTHWISE_FUSED = {"depthwise_correlate", "depthwise_fused_backward"}
 SHORT_ROWS = {"finish_rows"}
 LONG_ROWS = {"sum_row_segments", "finish_rows"}
 BOXES = {"copy_to_boxes", "sum_boxes"}

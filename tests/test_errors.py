@@ -80,6 +80,8 @@ def test_deform_im2col(size, message):
         ({"kernel": z(6, 1, 3, 3)}, "Is the kernel in torch's order"),
         ({"padding": 2**27}, "more than 2**56 elements"),
         ({"bias": z(1)}, "bias must have shape (6,)"),
+        ({"activation": "gelu"}, "activation must be one of None, 'silu', 'relu', not 'gelu'."),
+        ({"activation": jax.nn.silu}, "activation must be one of None, 'silu', 'relu', not "),
         ({"x": z(8, 9, 6, dtype=int)}, "x must be a floating-point array"),
     ],
 )

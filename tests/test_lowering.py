@@ -10,7 +10,7 @@ from tests.routes import kernel_names
 # Between them these have every kernel. The others differ in shapes and dtypes alone.
 QUICK = {
     *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
-    *("normalize-long", "upsample", "blocks-by-channel"),
+    *("normalize-long", "upsample", "blocks-by-channel", "depthwise-odd-relu"),
 }
 
 

@@ -277,6 +277,7 @@ def test_wrong_fields_fail_in_the_constructor(build, message):
 
 
 MISSPELT = {
+    "activation": "sliu",
     "axis": "last",
     "block": 2,
     "border": "zero",

@@ -12,6 +12,8 @@ from jax import Array
 from jaxdeform import depthwise_conv
 from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
 from jaxdeform._layers.fields import check_computation, check_window
+from jaxdeform._ops.depthwise_conv.api import check_activation
+from jaxdeform._ops.depthwise_conv.reference import Activation
 from jaxdeform._runtime.op import Implementation
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import as_array
@@ -32,11 +34,13 @@ class DepthwiseConv(Layer):
     kernel_init: Initializer = lecun_normal
     bias_init: Initializer = zeros
     implementation: Implementation = None
+    activation: Activation = None
 
     def _setup(self, add: Builder, channels: int) -> None:
         size = check_window(self)
         checks.positive("channel_multiplier", self.channel_multiplier)
         check_computation(self)
+        check_activation(self.activation)
         features = channels * self.channel_multiplier
 
         add.param("kernel", self.kernel_init, (*size, 1, features))
@@ -56,4 +60,5 @@ class DepthwiseConv(Layer):
             padding=self.padding,
             kernel_dilation=self.kernel_dilation,
             implementation=self.implementation,
+            activation=self.activation,
         )

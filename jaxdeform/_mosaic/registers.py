@@ -84,6 +84,26 @@ def popcount(words: Array) -> Array:
     return ptx.per_thread(count, (words,), jnp.int32)
 
 
+def exp2(values: Array) -> Array:
+    """lax.exp2(values), to two units in the last place. Subnormals become zero."""
+    return _approximate("ex2", values)
+
+
+def reciprocal(values: Array) -> Array:
+    """1 / values, to one unit in the last place. Subnormals become zero."""
+    return _approximate("rcp", values)
+
+
+def _approximate(instruction: str, values: Array) -> Array:
+    def each(register: ir.Value) -> ir.Value:
+        code, numbers = f"{instruction}.approx.ftz.f32 $0, $1;", []
+        for number in ptx.elements(register):
+            numbers += ptx.asm(code, results=[ir.F32Type.get()], operands=[number])
+        return ptx.to_register(numbers)
+
+    return ptx.per_thread(each, (values,), jnp.float32, values.shape[1])
+
+
 def scale(values: Array, factor: Array) -> Array:
     """Each thread's vector times its number, in float32."""
     return widen(values) * pack([factor] * values.shape[1])

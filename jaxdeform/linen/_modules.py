@@ -222,7 +222,7 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv):
 
     Its parameters interchange with those of a `flax.linen.Conv` that has a group for each channel,
     and its other fields mean what they do there. Products are exact float32, which meets any
-    `precision`.
+    `precision`. An `activation`, "silu" or "relu", follows the bias in the same kernel.
 
     Example:
       >>> layer = jd.linen.DepthwiseConv(kernel_size=(7, 7), channel_multiplier=2)

@@ -21,19 +21,21 @@ def name_of(example):
 
 # Options that change what an op is linear in, or how its gradient is found.
 _VARIANTS = {
-    "bicubic": {"mode": "bicubic", "padding_mode": "reflection"},
-    "fill": {"fill_value": 2.0, "normalized": False},
+    "bicubic": ("grid_sample", {"mode": "bicubic", "padding_mode": "reflection"}),
+    "fill": ("grid_sample", {"fill_value": 2.0, "normalized": False}),
+    "causal-silu": ("depthwise_conv", {"padding": "CAUSAL", "activation": "silu"}),
+    "strided-relu": ("depthwise_conv", {"strides": 2, "activation": "relu"}),
 }
-_GRID_SAMPLE = next(example for example in EXAMPLES if name_of(example) == "grid_sample")
+_BY_NAME = {name_of(example): example for example in EXAMPLES}
 
 every_op = pytest.mark.parametrize(
     "example",
     [pytest.param(example, id=name_of(example)) for example in EXAMPLES]
     + [
         pytest.param(
-            dataclasses.replace(_GRID_SAMPLE, options=options), id=name, marks=pytest.mark.thorough
+            dataclasses.replace(_BY_NAME[op], options=options), id=name, marks=pytest.mark.thorough
         )
-        for name, options in _VARIANTS.items()
+        for name, (op, options) in _VARIANTS.items()
     ],
 )
 

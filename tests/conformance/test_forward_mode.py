@@ -17,7 +17,7 @@ POSITIONS = {"offset", "locations", "grid", "flow"}
 
 
 def linear_arrays(example):
-    nonlinear = example.op is jd.normalize or "fill_value" in example.options
+    nonlinear = example.op is jd.normalize or {"fill_value", "activation"} & set(example.options)
     return [] if nonlinear else [n for n in example.shapes if n not in POSITIONS]
 
 

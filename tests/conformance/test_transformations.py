@@ -130,7 +130,7 @@ def test_gradients_that_nobody_asked_for_launch_nothing(example):
     arrays, function = example.arrays((2,)), with_kernels(example)
     image, *others = arrays
     assert "mosaic" not in lowered_for_cuda(jax.grad(lambda s: s * function(arrays).size), 1.0)
-    if others:
+    if others and "activation" not in example.options:  # whose gradients share a kernel
         own = [
             set(kernels_in(jax.grad(lambda a, n=n: function(arrays | {n: a}).sum()), arrays[n]))
             for n in (image, others[0])

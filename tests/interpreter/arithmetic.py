@@ -22,6 +22,14 @@ def popcount(words):
     return lax.population_count(words)
 
 
+def exp2(values):
+    return lax.exp2(values)
+
+
+def reciprocal(values):
+    return 1 / values
+
+
 def pack(numbers):
     return lax.concatenate([lax.expand_dims(number, [1]) for number in numbers], 1)
 

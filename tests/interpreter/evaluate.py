@@ -80,6 +80,7 @@ _ELEMENTWISE = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"shift_left": np.left_shift, "shift_right_arithmetic": np.right_shift},
+    "exp2": np.exp2,
     "population_count": lambda x: np.bitwise_count(x.view(np.uint32)).astype(x.dtype),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, a, b: np.where(which, b, a),

@@ -1,6 +1,7 @@
 """`depthwise_conv`: its documentation, and the checks of its arguments."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdeform._ops.depthwise_conv.op import DepthwiseConv
+from jaxdeform._ops.depthwise_conv.reference import ACTIVATIONS, Activation
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, add_bias, check_implementation
 from jaxdeform._shapes import checks
@@ -23,6 +25,7 @@ def depthwise_conv(
     padding: Padding = "SAME",
     kernel_dilation: Steps = 1,
     implementation: Implementation = None,
+    activation: Activation = None,
 ) -> Array:
     """Correlates each channel with filters of its own, in 1-D, 2-D or 3-D.
 
@@ -35,6 +38,7 @@ def depthwise_conv(
         (low, high) for each axis.
       kernel_dilation: an int, or one for each axis.
       implementation: "pallas", "xla", or None for the kernels wherever they run.
+      activation: "silu", "relu" or None. It takes the float32 sum, after the bias.
 
     Returns:
       `(..., *out, C * m)`, in the promoted dtype of `x` and `kernel`.
@@ -43,6 +47,9 @@ def depthwise_conv(
       >>> x = jnp.array([[1.0, 10.0], [2.0, 20.0], [3.0, 30.0]])  # three pixels, two channels
       >>> jd.depthwise_conv(x, jnp.ones((2, 1, 2)), padding="CAUSAL").tolist()
       [[1.0, 10.0], [3.0, 30.0], [5.0, 50.0]]
+      >>> kernel, bias = jnp.ones((2, 1, 2)), jnp.array([-4.0, -20.0])
+      >>> jd.depthwise_conv(x, kernel, bias, padding="CAUSAL", activation="relu").tolist()
+      [[0.0, 0.0], [0.0, 10.0], [1.0, 30.0]]
     """
     x, kernel = checks.floating("x", x), checks.kernel(kernel)
     *size, inputs, features = kernel.shape
@@ -55,9 +62,14 @@ def depthwise_conv(
         )
     window, x = Window.of(image, tuple(size), strides, padding, kernel_dilation).pad(x)
     checks.addressable("The output", (*batch, *window.output, features))
-    op = DepthwiseConv(window)
+    check_activation(activation)
+    op = DepthwiseConv(window, activation)
     check_implementation(implementation)
     return _depthwise_conv(op, implementation, x, kernel, checks.bias(bias, features))
+
+
+def check_activation(value: Any) -> None:
+    checks.one_of("activation", value, tuple(ACTIVATIONS))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -65,5 +77,9 @@ def _depthwise_conv(
     op: DepthwiseConv, implementation: Implementation, x: Array, kernel: Array, bias: Array | None
 ) -> Array:
     dtype, batch_axes = jnp.result_type(x, kernel), x.ndim - kernel.ndim + 1
-    (y,) = call(op, implementation, batch_axes, x.astype(dtype), kernel.astype(dtype))
-    return add_bias(y, bias)
+    x, kernel = x.astype(dtype), kernel.astype(dtype)
+    if op.activation and bias is not None:
+        bias = bias.astype(jnp.promote_types(dtype, jnp.float32))
+        return call(op, implementation, batch_axes, x, kernel, bias)[0]
+    # With no activation the op stays linear, and XLA fuses the bias into whatever comes next.
+    return add_bias(call(op, implementation, batch_axes, x, kernel)[0], bias)

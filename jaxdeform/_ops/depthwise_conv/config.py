@@ -1,14 +1,15 @@
-"""The tile sizes of `depthwise_conv`'s kernels, which are the same on every card."""
+"""The routes and tile sizes of `depthwise_conv`'s kernels, which are the same on every card."""
 
 import math
 
+from jaxdeform._ops.depthwise_conv.reference import Activation
 from jaxdeform._ops.depthwise_conv.tiling import Config
 from jaxdeform._runtime.op import Spec
 from jaxdeform._shapes.indexing import cdiv
 from jaxdeform._shapes.window import Window
 
 
-def select(window: Window, x: Spec, kernel: Spec) -> Config:
+def select(window: Window, activation: Activation, x: Spec, kernel: Spec) -> Config:
     channels, features = x.shape[-1], kernel.shape[-1]
     width, targets, taps = _tile(window)
     return Config(
@@ -20,7 +21,19 @@ def select(window: Window, x: Spec, kernel: Spec) -> Config:
         skip_padding_above=2,
         # Enough to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
         gradient_threads=2**17,
+        fused_backward=activation is not None and features == channels and _has_short_halo(window),
     )
+
+
+def _has_short_halo(window: Window) -> bool:
+    """Whether to recompute `dz` around each tile, rather than write it out.
+
+    One kernel moves `x`, `dy` and `dx`: three arrays, where writing `dz` and reading it for each
+    gradient moves seven. But it repeats the sums of a halo, which up to 8 taps is under half of a
+    tile of 16. In 2-D even a 3x3 window's halo is nearly as large as its tile. The kernel takes no
+    stride or dilation.
+    """
+    return window.strides == window.dilation == (1,) and window.taps <= 8
 
 
 def _tile(window: Window) -> tuple[int, tuple[int, int], tuple[int, int]]:

@@ -11,42 +11,35 @@ has nothing in common but its cache.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdeform._mosaic import grid, memory, registers, warp
+from jaxdeform._mosaic import grid, registers, warp
 from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._ops.depthwise_conv.sliding import Progression
+from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.tiling import Config, Tiling
-from jaxdeform._shapes.indexing import (
-    Index,
-    Shape,
-    cdiv,
-    every,
-    ravel,
-    split_index,
-    unravel,
-    within,
-)
+from jaxdeform._ops.depthwise_conv.view import Accumulators, View, add_product
+from jaxdeform._shapes.indexing import Index, cdiv, split_index, unravel
 from jaxdeform._shapes.window import Window
-
-Accumulators = dict[Shape, Array]
 
 
 def correlate(
-    config: Config, window: Window, source: Array, kernel: Array, channels: int, transposed: bool
+    config: Config,
+    window: Window,
+    source: Array,
+    kernel: Array,
+    channels: int,
+    transposed: bool,
+    epilogue: Epilogue | None = None,
 ) -> Array:
     """The convolution of `x`, or, `transposed`, the gradient to `x` from `dy`.
 
-    `channels` is the number that `x` has.
+    `channels` is the number that `x` has. An `epilogue` takes the sums before they are rounded.
     """
     images, features, width = len(source), kernel.shape[-1], config.width
     tiling, multiplier = Tiling.of(config, window, transposed), features // channels
@@ -54,7 +47,9 @@ def correlate(
     iterations = (*tiling.segments, multiplier if transposed else 1)
     vectors = (channels if transposed else features) // width
 
-    def depthwise_correlate(thread: Array, source: Ref, kernel: Ref, out: Ref) -> None:
+    def depthwise_correlate(
+        thread: Array, source: Ref, kernel: Ref, epilogue: Epilogue | None, out: Ref
+    ) -> None:
         index, vector = split_index(thread, vectors)
         image, tile = tiling.unravel_tile(index)
 
@@ -63,14 +58,14 @@ def correlate(
             _, source_indices, tap_indices = tiling.indices(tile, segment)
             feature = vector * multiplier + copy if transposed else vector
             channel = feature if transposed else split_index(vector, multiplier)[0]
-            sources = _View(source, width, image, source_indices, channel)
-            taps = _View(kernel, width, 0, tap_indices, feature)
+            sources = View(source, width, image, source_indices, channel)
+            taps = View(kernel, width, 0, tap_indices, feature)
             sums, load_tap = dict(sums), functools.cache(taps.load)
             for place, pairs in tiling.products():
                 values = sources.load(place)
                 for target, tap in pairs:
                     exists = tiling.tap_always_exists(tap) or taps.has(tap)
-                    sums[target] = _add_product(sums[target], values, load_tap(tap), exists)
+                    sums[target] = add_product(sums[target], values, load_tap(tap), exists)
             return sums
 
         sums = dict.fromkeys(np.ndindex(tiling.tile), registers.zeros(width))
@@ -82,7 +77,10 @@ def correlate(
             sums = loop(end - start, lambda i, sums: add_segment(start + i, sums), sums)
         else:
             sums = unrolled(math.prod(iterations), add_segment, sums)
-        targets = _View(out, width, image, tiling.indices(tile, [0] * window.rank)[0], vector)
+        target_indices = tiling.indices(tile, [0] * window.rank)[0]
+        if epilogue:
+            sums = epilogue(sums, vector, lambda dy: View(dy, width, image, target_indices, vector))
+        targets = View(out, width, image, target_indices, vector)
         for target, values in sums.items():
             targets.store(target, values)
 
@@ -90,7 +88,7 @@ def correlate(
     out = jax.ShapeDtypeStruct((images, *size, vectors * width), source.dtype)
     threads = images * math.prod(tiling.tiles) * vectors
     kernel = kernel.reshape(1, *window.size, features)
-    return grid.run(depthwise_correlate, (source, kernel), out, threads=threads)
+    return grid.run(depthwise_correlate, (source, kernel, epilogue), out, threads=threads)
 
 
 def kernel_gradient(config: Config, window: Window, x: Array, dy: Array) -> Array:
@@ -110,57 +108,22 @@ def kernel_gradient(config: Config, window: Window, x: Array, dy: Array) -> Arra
             # Splits interleave, so that neighbouring tiles are in the caches at the same time.
             image, tile = tiling.unravel_tile(i * splits + split)
             target_indices, source_indices, _ = tiling.indices(tile, segment)
-            targets = _View(dy, width, image, target_indices, vector)
-            sources = _View(x, width, image, source_indices, channel)
+            targets = View(dy, width, image, target_indices, vector)
+            sources = View(x, width, image, source_indices, channel)
             sums, load_target = dict(sums), functools.cache(targets.load)
             for place, pairs in tiling.products():
                 values = sources.load(place)
                 for target, tap in pairs:
                     exists = tiling.target_always_exists(target) or targets.has(target)
-                    sums[tap] = _add_product(sums[tap], values, load_target(target), exists)
+                    sums[tap] = add_product(sums[tap], values, load_target(target), exists)
             return sums
 
         sums = dict.fromkeys(np.ndindex(tiling.segment), registers.zeros(width))
         sums = loop(split_tiles, add_tile, sums)
-        taps = _View(out, width, split, tiling.indices([split] * window.rank, segment)[2], vector)
+        taps = View(out, width, split, tiling.indices([split] * window.rank, segment)[2], vector)
         for tap, values in sums.items():
             taps.store(tap, values)
 
     out = jax.ShapeDtypeStruct((splits, *window.size, features), jnp.float32)
     threads = splits * split_threads
     return grid.run(depthwise_kernel_gradient, (x, dy), out, threads=threads).sum(0)
-
-
-def _add_product(total: Array, a: Array, b: Array, exists: Any) -> Array:
-    """Tiles are rounded up with zeros, but zero times an infinite pixel would not be zero."""
-    if exists is True:
-        return total + a * b
-    return jnp.where(registers.pack([exists] * total.shape[1]), total + a * b, total)
-
-
-class _View:
-    """A thread's places in an `(images, *axes, channels)` ref, numbered along each axis."""
-
-    def __init__(
-        self, ref: Ref, width: int, image: Index, axes: Sequence[Progression], vector: Array
-    ):
-        self._ref, self._width, self._axes = ref, width, axes
-        self._shape = (*ref.shape[:-1], ref.shape[-1] // width)
-        self._start = ravel((image, *(axis.first for axis in axes), vector), self._shape)
-        self._exists = registers.zeros(dtype=jnp.int32) + image < ref.shape[0]
-        self._within = functools.cache(
-            lambda axis, i: within(axes[axis].first + i * axes[axis].step, axes[axis].size)
-        )
-
-    def has(self, place: Shape) -> Array:
-        return every([self._exists, *itertools.starmap(self._within, enumerate(place))])
-
-    def load(self, place: Shape) -> Array:
-        return registers.widen(memory.load(self._ref, self._start, self._width, **self._at(place)))
-
-    def store(self, place: Shape, values: Array) -> None:
-        memory.store(self._ref, self._start, values, **self._at(place))
-
-    def _at(self, place: Shape) -> dict[str, Any]:
-        distances = [i * axis.step for i, axis in zip(place, self._axes, strict=True)]
-        return {"offset": ravel((0, *distances, 0), self._shape), "where": self.has(place)}

@@ -45,7 +45,7 @@ def depthwise_conv(window: Window, x: Array, kernel: Array) -> Array:
     taps = lax.broadcast(taps, x.shape[: -taps.ndim])
     fields = zip(window.output, window.strides, window.dilation, window.padding, strict=True)
     axes = tuple(_Axis(n, stride, dilation, low, 1) for n, stride, dilation, (low, _) in fields)
-    return _correlate_p.bind(image, taps, axes=axes).astype(x.dtype)
+    return _correlate_p.bind(image, taps, axes=axes)
 
 
 def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:

@@ -19,6 +19,7 @@ class Config:
     taps: Shape  # the most taps of a segment, along each axis
     skip_padding_above: int  # segments along the first axis
     gradient_threads: int
+    fused_backward: bool  # whether one kernel gives all the gradients through an activation
 
 
 @dataclasses.dataclass(frozen=True)

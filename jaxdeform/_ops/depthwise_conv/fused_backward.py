@@ -1,0 +1,110 @@
+"""All the gradients of a short 1-D window with an activation, in one kernel that writes no `dz`.
+
+    x, dx   (images, pixels, channels)
+    kernel  (taps, 1, channels), with no stride or dilation
+    dy      (images, outputs, channels)
+
+A thread owns a few channels of one split of the tiles. A tile is a run of outputs, and the pixel
+under the first tap of each. Those pixels also come under the `taps - 1` outputs before the tile,
+its halo. The thread recomputes `dz` there too, so that threads exchange nothing. The gradients to
+the kernel and the bias count only a tile's own outputs, and XLA adds up the splits.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdeform._mosaic import grid, memory, registers
+from jaxdeform._mosaic.loops import loop
+from jaxdeform._mosaic.memory import Ref
+from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
+from jaxdeform._ops.depthwise_conv.sliding import Progression
+from jaxdeform._ops.depthwise_conv.tiling import Config
+from jaxdeform._ops.depthwise_conv.view import View, add_product
+from jaxdeform._shapes.indexing import cdiv, even_part, ravel, split_index, total
+from jaxdeform._shapes.window import Window
+
+
+def gradients(
+    config: Config,
+    window: Window,
+    wanted: Sequence[bool],
+    x: Array,
+    kernel: Array,
+    epilogue: Epilogue,
+) -> list[Array | None]:
+    """Those that are `wanted` of `dx`, `dkernel` and `dbias`. The last two are float32."""
+    (images, pixels, channels), (outputs,), (taps,) = x.shape, window.output, window.size
+    width, low, halo = config.width, window.padding[0][0], taps - 1
+    # The tiles reach every output and every pixel, whatever the padding adds or cuts off.
+    start, end = min(0, low), max(outputs, low + pixels)
+    tile = even_part(end - start, config.targets[0])
+    image_tiles, vectors = cdiv(end - start, tile), channels // width
+    split_tiles = cdiv(images * image_tiles, cdiv(config.gradient_threads, vectors))
+    splits = cdiv(images * image_tiles, split_tiles)
+    own = range(halo, halo + tile)  # places count from the start of the halo
+
+    def depthwise_fused_backward(
+        thread: Array, x: Ref, kernel: Ref, epilogue: Epilogue, out: dict[str, Ref]
+    ) -> None:
+        split, vector = split_index(thread, vectors)
+        weights = [
+            registers.widen(memory.load(kernel, vector, width, offset=tap * vectors))
+            for tap in range(taps)
+        ]
+
+        def add_tile(i: Array, sums: dict[str, list[Array]]) -> dict[str, list[Array]]:
+            # A split's tiles follow each other, so a halo is what the thread has just read.
+            image, index = split_index(split * split_tiles + i, image_tiles)
+            first = index * tile + (start - halo)
+
+            def view(ref: Ref, shift: int = 0) -> View:
+                axis = Progression(first + shift, 1, ref.shape[1])
+                return View(ref, width, image, [axis], vector)
+
+            targets, sources = view(epilogue.dy), view(x, -low)
+            source = functools.cache(lambda place: sources.load((place,)))
+            zeros = registers.zeros(width)
+
+            def correlate(place: int) -> Array:
+                """In the forward kernel's order, so that both passes find the same sign."""
+                return sum((source(place + t) * weights[t] for t in range(taps)), zeros)
+
+            places = range(halo + tile) if "x" in out else own
+            found = epilogue({(place,): correlate(place) for place in places}, vector, view)
+            # Outside the output `dy` is zero, but the activation's slope there may be NaN.
+            exists = {place: targets.has((place,)) for place in places}
+            dz = {place: registers.where(exists[place], found[place,], zeros) for place in places}
+
+            for place in own:
+                if "x" in out:
+                    dx = total(dz[place - t] * weights[t] for t in range(taps))
+                    view(out["x"], -low).store((place,), dx)
+                if "kernel" in out:
+                    dkernel = [
+                        add_product(partial, source(place + t), dz[place], exists[place])
+                        for t, partial in enumerate(sums["kernel"])
+                    ]
+                    sums = sums | {"kernel": dkernel}
+                if "bias" in out:
+                    sums = sums | {"bias": [sums["bias"][0] + dz[place]]}
+            return sums
+
+        sums = {n: [registers.zeros(width)] * ref.shape[1] for n, ref in out.items() if n != "x"}
+        for name, rows in loop(split_tiles, add_tile, sums).items():
+            for row, values in enumerate(rows):
+                index = ravel((split, row, vector), (splits, len(rows), vectors))
+                memory.store(out[name], index, values, where=split < splits)
+
+    types: dict[str, Any] = {
+        "x": jax.ShapeDtypeStruct(x.shape, x.dtype),
+        "kernel": jax.ShapeDtypeStruct((splits, taps, channels), jnp.float32),
+        "bias": jax.ShapeDtypeStruct((splits, 1, channels), jnp.float32),
+    }
+    out = {name: types[name] for name, asked in zip(types, wanted, strict=False) if asked}
+    out = grid.run(depthwise_fused_backward, (x, kernel, epilogue), out, threads=splits * vectors)
+    return [out.get("x"), *(out[n].sum(0) if n in out else None for n in ("kernel", "bias"))]
