@@ -85,7 +85,7 @@ SMALL = {
 LARGE = {
     "causal": causal((3, 2051, 1030), 4, dtype=bf16),
     "causal, float32": causal((5, 3001, 257), 8),
-    "3x3": Activated((9, 57, 55, 144), (3, 3), 1, dtype=f16, activation="relu"),
+    "3x3": Activated((9, 57, 55, 144), (3, 3), 1, dtype=bf16, activation="relu"),
     "long": Activated((3, 3001, 7), (101,), 2),
 }
 
@@ -234,6 +234,19 @@ def test_the_backward_pass_saves_only_the_operands(implementation):
     arrays, function = STRIDED.arrays(), STRIDED.function(implementation)
     saved = jax.eval_shape(lambda arrays: jax.vjp(lambda a: function(**a), arrays)[1], arrays)
     assert sorted(a.shape for a in jax.tree.leaves(saved)) == sorted(map(np.shape, arrays.values()))
+
+
+def test_it_is_not_linear():
+    x, kernel = normal(0, (3, 2)), normal(1, (2, 1, 2))
+    with pytest.raises(TypeError, match="depthwise_conv is not linear"):
+        jax.linear_transpose(lambda x: jd.depthwise_conv(x, kernel, activation="relu"), x)(x)
+
+
+@pytest.mark.thorough
+def test_float64_goes_through_xla():
+    case = causal((2, 5, 2), 3, dtype="float64")
+    with jax.enable_x64(True):
+        case.check("xla")
 
 
 def test_only_a_short_plain_1d_window_gets_one_backward_kernel():

@@ -24,7 +24,7 @@ _FEWEST_FOR_SHIFTS = 2**20
 
 @dataclasses.dataclass(frozen=True)
 class DepthwiseConv(Op):
-    """Of `x` and `kernel` and, only before an activation, perhaps a bias in the sums' dtype."""
+    """Takes `x` and `kernel`. With an activation it may also take a bias, in the sums' dtype."""
 
     window: Window
     activation: Activation = None
