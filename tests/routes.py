@@ -20,6 +20,7 @@ BINS = ONE_BIN | {"sum_seams"}
 TO_MAPS = {"weigh_tiles", "sum_extra_boxes", "sum_boxes_on_tiles"}
 ROI = {"pool_bins", "bin_gradients"} | TO_MAPS
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
+DEPTHWISE_FUSED = {"depthwise_correlate", "depthwise_fused_backward"}
 SHORT_ROWS = {"finish_rows"}
 LONG_ROWS = {"sum_row_segments", "finish_rows"}
 BOXES = {"copy_to_boxes", "sum_boxes"}
