@@ -24,6 +24,7 @@ nav:
       - docs/deform_aggregate.md
       - docs/deform_attention.md
       - Resampling: docs/grid_sample.md
+      - docs/roi_align.md
       - docs/depthwise_conv.md
       - docs/normalize.md
       - docs/upsample_nearest.md
