@@ -54,6 +54,7 @@ def test_a_traced_image_that_is_none_gives_nan_for_its_box(implementation):
     assert_close((y[:1], {"input": pullback(jnp.ones_like(y))[0]}), want, 1e-5)
 
 
+@pytest.mark.thorough
 def test_tensors_work_as_arrays_do():
     def program(array):
         options = array([2, 3]), array(0.5), array(2), array(True)

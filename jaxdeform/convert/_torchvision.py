@@ -119,8 +119,7 @@ def roi_align(
     split = _from_list if isinstance(boxes, Sequence) else _from_rows
     images, corners = split(boxes, x.shape[0])
     corners, _, _ = pooling.check_boxes(binning, corners, None, None)
-    levels = jnp.minimum(images, 0)  # a box on no image is on no level, which gives NaN
-    y = pooling.pool_boxes(binning, implementation, [x], corners, levels, None, images)
+    y = pooling.pool_boxes(binning, implementation, [x], corners, None, None, images)
     return jnp.moveaxis(y, -1, 1)
 
 
