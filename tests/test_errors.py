@@ -238,6 +238,42 @@ def test_the_channel_counts_of_an_nnx_layer(name, arguments, change, field):
         getattr(jd.nnx, name)(*arguments, **change, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"boxes": z(7, 5)}, "go to jaxdeform.convert.roi_align"),
+        ({"boxes": z(4)}, "boxes must be (..., R, 4)"),
+        ({"boxes": z(7, 4)}, "boxes must have x's batch axes (2,)"),
+        ({"boxes": z(2, 7, 4, dtype=bool)}, "boxes must be a floating-point array"),
+        ({"boxes": [z(7, 4), z(6, 4)]}, "Pad the shorter lists with zeros"),
+        ({"x": z(2, 8, 9, 6, dtype="uint8")}, "its dtype is uint8"),
+        ({"x": []}, "x must be one or more maps"),
+        ({"x": {"p2": z(2, 8, 9, 6)}}, "Pass list(x.values())"),
+        ({"x": [z(2, 8, 9, 6), z(2, 4, 5, 6, dtype="float16")]}, "channels and dtype"),
+        ({"x": [z(2, 6, 8, 9), z(2, 6, 4, 5)]}, "Is it channels-first?"),
+        ({"x": [z(2, 8, 9, 6)] * 2}, "a number for each of x's 2 maps"),
+        ({"x": [z(2, 8, 9, 6)] * 2, "spatial_scale": (1, 0.9)}, "Pass levels"),
+        ({"spatial_scale": 0}, "spatial_scale must be above zero"),
+        ({"output_size": None}, "output_size must be a positive int"),
+        ({"output_size": (2, 0)}, "output_size must be a positive int"),
+        ({"output_size": 2**13}, "under 2**28 bins"),
+        ({"sampling_ratio": -1}, "None for adaptive"),
+        ({"sampling_ratio": 5000}, "4096 at most"),
+        ({"aligned": "no"}, "aligned must be one of True, False"),
+        ({"offset": z(2, 7, 2, 3, 3)}, "Is it channels-first?"),
+        ({"offset": z(2, 7, 3, 3)}, "offset must have shape (2, 7, 3, 3, 2)"),
+        ({"offset_scale": np.nan}, "offset_scale must be finite"),
+        ({"levels": z(2, 7)}, "levels must be an array of ints"),
+        ({"levels": z(7, dtype=int)}, "levels must have shape (2, 7)"),
+        ({"levels": z(2, 7, dtype=int) + 2**32}, "from 0 to 0, but one is 4294967296"),
+        ({"levels": z(2, 7, dtype=int) - 1}, "but one is -1"),
+    ],
+)
+def test_roi_align(change, message):
+    arguments = {"x": z(2, 8, 9, 6), "boxes": z(2, 7, 4), "output_size": 3}
+    refused(jd.roi_align, arguments | change, message)
+
+
 def test_an_image_too_large_to_index():
     x = jax.ShapeDtypeStruct((46_340, 46_340, 1), "float32")
     with pytest.raises(ValueError, match=r"fewer than 2\*\*31 pixels"):

@@ -22,6 +22,11 @@ CALLS = {
         WINDOW | {"kernel_size": (3, 3), "offset_scale": 2.0},
     ),
     jd.depthwise_conv: ((X, normal(4, (3, 3, 1, 2))), WINDOW),
+    lambda **options: jd.roi_align([X, X], WEIGHTS[0, :, :4], **options): (
+        (),
+        {"output_size": (2, 3), "spatial_scale": (0.5, 0.25), "sampling_ratio": 2, "aligned": False}
+        | {"levels": (1, 0, 1), "offset_scale": 0.5},
+    ),
     jd.normalize: ((X,), {"axis": (0, 2), "ord": 1, "epsilon": 0.5}),
     jd.upsample_nearest: ((X,), {"size": (5, 7)}),
     lambda x, factor: jd.upsample_nearest(x, factor): ((X,), {"factor": (2, 3)}),

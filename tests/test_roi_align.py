@@ -26,6 +26,7 @@ from tests.harness import (
     normal,
     thorough,
     torch_oracle,
+    wide,
     with_gradients,
 )
 from tests.routes import ROI, TO_MAPS, changed, on, selected
@@ -165,7 +166,7 @@ def test_whole_numbers_round_as_they_would_on_paper(sampling_ratio, implementati
     case = Pool(((10, 50),), output_size=(7, 7), sampling_ratio=sampling_ratio)
     arrays = {"x0": normal(0, (1, 10, 50, 1)), "boxes": boxes}
     y = case.function(implementation)(**arrays)
-    assert_allclose(y, case.oracle()(arrays, np.zeros(y.shape))[0], atol=1e-5)
+    assert_allclose(y, case.oracle()(wide(arrays), np.zeros(y.shape))[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("sampling_ratio", [None, thorough(2)])
@@ -197,7 +198,7 @@ def test_a_box_far_larger_than_the_map_is_exact(implementation):
     case = Pool(((4, 4),), output_size=(1, 2))
     arrays = {"x0": RAMP[None], "boxes": boxes}
     y = case.function(implementation)(**arrays)
-    assert_allclose(y, case.oracle()(arrays, np.zeros(y.shape))[0], 1e-5)
+    assert_allclose(y, case.oracle()(wide(arrays), np.zeros(y.shape))[0], 1e-5)
 
 
 @pytest.mark.thorough
@@ -317,7 +318,7 @@ def test_against_torchvision(aligned, sampling_ratio):
 
 def test_against_torchvisions_pyramid(implementation):
     ops = pytest.importorskip("torchvision.ops")
-    case = Pool(((32, 40), (16, 20), (8, 10)), 1 / 16, boxes=30, sampling_ratio=2, aligned=False)
+    case = Pool(((64, 80), (32, 40), (16, 20)), 1 / 8, boxes=30, sampling_ratio=2, aligned=False)
     arrays = case.arrays()
     boxes = arrays.pop("boxes")
     assert {reference.roi_level(box, case.scales) for box in boxes[0]} == {0, 1, 2}

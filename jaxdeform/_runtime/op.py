@@ -68,7 +68,7 @@ class Op(abc.ABC):
 
     @property
     def linear_sets(self) -> list[Sequence[int]]:
-        """`linear`, for an op that is linear in several operands together, and in none alone."""
+        """`linear`, for an op where that depends on an option, or holds of operands together."""
         return [(i,) for i in self.linear]
 
     @abc.abstractmethod

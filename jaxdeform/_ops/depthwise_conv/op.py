@@ -33,8 +33,8 @@ class DepthwiseConv(Op):
     parameters = (1, 2)
 
     @property
-    def linear(self) -> tuple[int, ...]:  # type: ignore[override]
-        return () if self.activation else (0, 1)
+    def linear_sets(self) -> list[Sequence[int]]:
+        return [] if self.activation else [(0,), (1,)]
 
     def reference(self, x: Array, kernel: Array, bias: Array | None = None) -> list[Array]:
         sums = reference.depthwise_conv(self.window, x, kernel)

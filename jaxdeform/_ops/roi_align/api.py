@@ -1,7 +1,7 @@
 """`roi_align`: its documentation, and the checks of its arguments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -94,6 +94,8 @@ def pool_boxes(
 
 
 def check_maps(x: Any) -> list[Array]:
+    if isinstance(x, Mapping):
+        raise TypeError("x must be a map or a sequence of them, in order. Pass list(x.values()).")
     maps = [checks.floating("x", level) for level in (x if isinstance(x, Sequence) else [x])]
     for level in maps:
         checks.image(level, 2)
@@ -148,6 +150,13 @@ def check_options(
 def check_boxes(
     binning: Binning, boxes: Any, levels: Any, offset: Any
 ) -> tuple[Array, Array | None, Array | None]:
+    if isinstance(boxes, Sequence) and all(hasattr(each, "shape") for each in boxes):
+        if len(shapes := {tuple(each.shape) for each in boxes}) > 1:
+            raise ValueError(
+                f"Each image must have as many boxes as the others, but they are {sorted(shapes)}. "
+                "Pad the shorter lists with zeros, or use jaxdeform.convert.roi_align."
+            )
+        boxes = list(map(from_tensor, boxes))
     boxes = as_array(boxes)
     if not jnp.issubdtype(boxes.dtype, jnp.integer):
         boxes = checks.floating("boxes", boxes)
