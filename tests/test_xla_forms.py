@@ -173,10 +173,12 @@ def test_what_fills_the_last_chunk_reads_no_other_pixel(on_cpu):
     assert dkernel == 8
 
 
+SPREAD = {"strides": (2, 3), "kernel_dilation": (4, 7)}
 # The image, the kernel's window, its multiplier, and options.
 WINDOWS = {
     "strides and dilation": ((11, 9), (3, 2), 2, {"strides": (2, 3), "kernel_dilation": (2, 1)}),
     "negative padding": ((9, 8), (2, 3), 1, {"padding": ((-1, 2), (3, -2)), "strides": 2}),
+    "taps wholly outside": ((2, 3), (3, 2), 1, {"padding": ((9, 0), (1, 9))} | SPREAD),
     "blocks of rows": ((12, 10), (13, 11), 1, {}),
     "long rows": ((3, 67), (2, 67), 1, {"kernel_dilation": (1, 2)}),
     "1-D": ((131,), (4,), 3, {"padding": "CAUSAL"}),

@@ -15,12 +15,15 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxdeform._runtime.op import widen
 from jaxdeform._runtime.sharding import vary_together
-from jaxdeform._shapes.indexing import Shape, even_part, total, unravel
+from jaxdeform._shapes.indexing import Shape, cdiv, even_part, total, unravel
 from jaxdeform._shapes.window import Window
 
 # The slices that are added in one pass over the output. A loop does the rest, so that the time to
 # compile does not grow with the window.
 _MOST_SLICES = 64
+# XLA writes out a padded image that several slices share. Where a pixel is read fewer times than
+# this, as by a 3x3 window under a stride, it is faster for each slice to check its own bounds.
+_FEWEST_READS = 3
 
 
 class _Axis(NamedTuple):
@@ -51,6 +54,12 @@ def depthwise_conv(window: Window, x: Array, kernel: Array) -> Array:
 def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
     """Both arrays are `(*batch, *sizes, channels)`, and so is the result."""
     batch, size = taps.shape[: -len(axes) - 1], _sizes(taps, axes)
+    reads = math.prod(size) / math.prod(axis.stride for axis in axes)
+    dense = all(axis.spacing == 1 for axis in axes)
+    if dense and reads < _FEWEST_READS and math.prod(size) <= _MOST_SLICES:
+        places = itertools.product(*map(range, size))
+        return total(_padded_slice(image, axes, tap) * _factor(taps, tap) for tap in places)
+
     pads = [(0, 0, 0)] * len(batch)
     for axis, pixels, count in zip(axes, _sizes(image, axes), size, strict=True):
         needed = axis.reach + (count - 1) * axis.dilation
@@ -69,8 +78,7 @@ def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
         extent = [a.reach + (n - 1) * a.dilation for a, n in zip(axes, block_size, strict=True)]
         pixels, factors = part(image, starts, extent), part(taps, first, block_size)
         return total(
-            pixels[..., *map(_under, axes, tap), :]
-            * factors[..., *(slice(t, t + 1) for t in tap), :]
+            pixels[..., *map(_under, axes, tap), :] * _factor(factors, tap)
             for tap in itertools.product(*map(range, block_size))
         )
 
@@ -94,6 +102,22 @@ def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
     whole, rest = divmod(size[cut], length)
     y = add_blocks(jnp.zeros(_shape(image, axes), image.dtype), 0, whole, length)
     return add_blocks(y, whole * length, 1, rest) if rest else y
+
+
+def _padded_slice(image: Array, axes: tuple[_Axis, ...], tap: Shape) -> Array:
+    """What one tap reads, from an image that has no padding."""
+    slices, pads = [], [(0, 0, 0)] * (image.ndim - len(axes) - 1)
+    for axis, pixels, t in zip(axes, _sizes(image, axes), tap, strict=True):
+        first = t * axis.dilation - axis.low
+        before, end = (min(max(cdiv(p - first, axis.stride), 0), axis.outputs) for p in (0, pixels))
+        start = max(first + before * axis.stride, 0)
+        slices.append(slice(start, start + (end - before) * axis.stride, axis.stride))
+        pads.append((before, axis.outputs - end, 0))
+    return lax.pad(image[..., *slices, :], image.dtype.type(0), [*pads, (0, 0, 0)])
+
+
+def _factor(taps: Array, tap: Shape) -> Array:
+    return taps[..., *(slice(t, t + 1) for t in tap), :]
 
 
 def _under(axis: _Axis, tap: int) -> slice:

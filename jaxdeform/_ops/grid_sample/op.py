@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,8 +30,8 @@ class GridSample(GatheringOp):
         return "warp" if self.sampler.units == "flow" else "grid_sample"
 
     @property
-    def linear(self) -> tuple[int, ...]:  # type: ignore[override]
-        return () if self.sampler.fill else (0,)
+    def linear_sets(self) -> list[Sequence[int]]:
+        return [] if self.sampler.fill else [(0,)]
 
     def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
         rank = self.sampler.rank
