@@ -293,11 +293,23 @@ def test_the_maps_are_not_joined_and_only_wanted_gradients_run():
     assert not [line for line in text.splitlines() if "concatenate" in line and "x11x" in line]
 
 
-def test_float64():
+@pytest.mark.thorough
+def test_the_maps_decide_whether_it_is_in_float64():
     case = Pool(PYRAMID[:2], 1 / 16, offset=True)
+    narrow, function = case.arrays(), case.function("xla")
     with jax.enable_x64(True):
-        arrays = {name: array.astype(np.float64) for name, array in case.arrays().items()}
-        check(case.function("xla"), case.oracle(), arrays)
+        arrays = wide(narrow)
+        y, _ = check(function, case.oracle(), arrays)()
+        assert_close(function(**arrays | {n: narrow[n] for n in ("boxes", "offset")}), y, 1e-12)
+        on_kernels = functools.partial(case.function("pallas"), **narrow)
+        assert kernels_in(lambda boxes: on_kernels(boxes=boxes), arrays["boxes"]) == ["pool_bins"]
+
+
+@pytest.mark.thorough
+def test_strict_dtype_promotion(implementation):
+    case = Pool(PYRAMID[:2], 1 / 16, channels=7, dtype=bf16, offset=True, levels=True)
+    with jax.numpy_dtype_promotion("strict"):
+        check(case.function(implementation), case.oracle(), case.arrays())
 
 
 @pytest.mark.parametrize("aligned", [False, True])

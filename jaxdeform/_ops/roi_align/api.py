@@ -1,7 +1,8 @@
 """`roi_align`: its documentation, and the checks of its arguments."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence, ValuesView
 from typing import Any
 
 import jax
@@ -11,15 +12,16 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxdeform._ops.roi_align.bins import MOST_SAMPLES
 from jaxdeform._ops.roi_align.boxes import Binning, level_of_map
 from jaxdeform._ops.roi_align.op import PoolBins
 from jaxdeform._runtime.call import call
-from jaxdeform._runtime.op import Implementation, check_implementation
+from jaxdeform._runtime.op import Implementation, check_implementation, widen
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import as_array, exceeds, from_tensor, plain
 from jaxdeform._shapes.window import per_axis
 
-_MOST_SAMPLES = 2**12  # along a bin's side, if fixed
+_MOST_BINS = 250_000_000  # of one image, so that an int32 can index their table
 
 
 def roi_align(
@@ -88,24 +90,27 @@ def pool_boxes(
     """For checked arguments. `images`, `(..., R)`, indexes one more axis that each map then has."""
     if images is None:
         maps = [level[..., None, :, :, :] for level in maps]
+    dtype = widen(maps[0]).dtype
+    boxes = boxes.astype(dtype) if dtype == jnp.float64 else boxes
     table = binning.table(boxes, levels, offset, 0 if images is None else images[..., None, None])
-    (y,) = call(PoolBins(len(maps)), implementation, boxes.ndim - 2, table, *maps)
+    (y,) = call(PoolBins(len(maps)), implementation, boxes.ndim - 2, table.astype(dtype), *maps)
     return y.reshape(*boxes.shape[:-1], *binning.output_size, y.shape[-1])
 
 
 def check_maps(x: Any) -> list[Array]:
     if isinstance(x, Mapping):
         raise TypeError("x must be a map or a sequence of them, in order. Pass list(x.values()).")
-    maps = [checks.floating("x", level) for level in (x if isinstance(x, Sequence) else [x])]
+    several = isinstance(x, Sequence | ValuesView)
+    maps = [checks.floating("x", level) for level in (x if several else [x])]
     for level in maps:
         checks.image(level, 2)
     if len({(level.shape[:-3], level.shape[-1], level.dtype) for level in maps}) != 1:
         shapes = [level.shape for level in maps]
-        first = len({shape[:-2] for shape in shapes}) == 1 and len({s[-1] for s in shapes}) > 1
+        only_last_differ = len({s[:-2] for s in shapes}) == 1 < len({s[-1] for s in shapes})
         raise ValueError(
             "x must be one or more maps with the same batch axes, channels and dtype, but it is "
             f"{[f'{level.dtype}{list(level.shape)}' for level in maps]}."
-            + checks.channels_first(first)
+            + checks.channels_first(only_last_differ)
         )
     return maps
 
@@ -132,10 +137,6 @@ def check_options(
         )
     if sampling_ratio is not None:
         checks.positive("sampling_ratio, unless it is None for adaptive,", sampling_ratio)
-        if sampling_ratio > _MOST_SAMPLES:
-            raise ValueError(
-                f"sampling_ratio can be {_MOST_SAMPLES} at most, not {sampling_ratio}."
-            )
     checks.one_of("aligned", aligned, (True, False))
     return Binning(
         per_axis("output_size", output_size, 2),
@@ -150,13 +151,15 @@ def check_options(
 def check_boxes(
     binning: Binning, boxes: Any, levels: Any, offset: Any
 ) -> tuple[Array, Array | None, Array | None]:
-    if isinstance(boxes, Sequence) and all(hasattr(each, "shape") for each in boxes):
-        if len(shapes := {tuple(each.shape) for each in boxes}) > 1:
+    if boxes is None:
+        raise TypeError("boxes must be an array of (..., R, 4), but it is None.")
+    if isinstance(boxes, Sequence):
+        boxes = [as_array(each) for each in boxes]
+        if len(shapes := {each.shape for each in boxes}) > 1:
             raise ValueError(
                 f"Each image must have as many boxes as the others, but they are {sorted(shapes)}. "
                 "Pad the shorter lists with zeros, or use jaxdeform.convert.roi_align."
             )
-        boxes = list(map(from_tensor, boxes))
     boxes = as_array(boxes)
     if not jnp.issubdtype(boxes.dtype, jnp.integer):
         boxes = checks.floating("boxes", boxes)
@@ -167,8 +170,12 @@ def check_boxes(
             + rows * (boxes.shape[-1:] == (5,))
         )
     shape = *boxes.shape[:-1], *binning.output_size, 2
-    if exceeds(shape[-2] * shape[-3] * shape[-4], 2**28 - 1):
-        raise ValueError(f"An image can have under 2**28 bins, but these would be {shape[-4:-1]}.")
+    bins, ratio = math.prod(shape[-4:-1]), binning.sampling_ratio or 1
+    if exceeds(bins, _MOST_BINS) or exceeds(bins * ratio**2, MOST_SAMPLES):
+        raise ValueError(
+            f"An image can have {_MOST_BINS:,} bins and {MOST_SAMPLES:,} samples at most, but its "
+            f"bins would be {shape[-4:-1]}, with sampling_ratio={binning.sampling_ratio}."
+        )
     offset = None if offset is None else checks.floating("offset", offset)
     if offset is not None and offset.shape != shape:
         raise ValueError(
@@ -188,16 +195,15 @@ def check_boxes(
 
 def check_indices(name: str, indices: Any, shape: Sequence[int], count: int) -> Array:
     """As int32. An entry out of range is an error if it is known, and otherwise becomes -1."""
-    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(indices)):
-        indices = np.asarray(jax.device_get(from_tensor(indices)))
-        if (stray := indices[(indices < 0) | (indices >= count)]).size:
-            raise ValueError(f"{name} must be from 0 to {count - 1}, but one is {stray[0]}.")
-    indices = as_array(indices)
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(indices))
+    indices = jnp.asarray(indices) if traced else np.asarray(jax.device_get(from_tensor(indices)))
     if not jnp.issubdtype(indices.dtype, jnp.integer) and indices.size != 0:
         raise TypeError(f"{name} must be an array of ints, but its dtype is {indices.dtype}.")
     if indices.shape != tuple(shape):
         raise ValueError(f"{name} must have shape {shape}, one for each box, not {indices.shape}.")
-    return _as_int32(indices, count)
+    if not traced and (stray := indices[(indices < 0) | (indices >= count)]).size:
+        raise ValueError(f"{name} must be from 0 to {count - 1}, but one is {stray[0]}.")
+    return _as_int32(jax.device_put(indices), count)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -13,6 +13,7 @@ from jaxdeform._shapes.indexing import Index, split_index
 
 COLUMNS = 8  # of the table
 HUGE = 1e30  # where positions stop, so that sums of a few stay finite
+MOST_SAMPLES = 2_000_000_000  # of one image, so that an int32 can number them
 _MARGIN = 0.125  # pixels: more than a position is rounded by
 
 
@@ -28,7 +29,7 @@ class Samples(NamedTuple):
         return self.first + jnp.minimum(i.astype(self.step.dtype) * self.step, 16 * HUGE)
 
     def between(self, low: Any, high: Any) -> tuple[Array, Array]:
-        """Floats up to `length`: each sample from `low` to `high` has `begin <= i <= end - 1`."""
+        """The samples from `low` to `high` are among `range(ceil(begin), floor(end))`."""
         per_pixel = 1 / jnp.maximum(self.step, 1 / HUGE)
         count = self.length.astype(self.step.dtype)
         begin = (low - _MARGIN - self.first) * per_pixel
@@ -39,7 +40,7 @@ class Samples(NamedTuple):
 class Bin(NamedTuple):
     y: Samples
     x: Samples
-    weight: Array  # of each sample. It is NaN for a bin that is, which has no samples.
+    weight: Array  # of each sample. NaN if its box, offset or level is invalid: it then has none.
     source: Array  # its map: `image * levels + level`
 
     def row(self) -> list[Array]:

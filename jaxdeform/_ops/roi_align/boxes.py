@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._ops.roi_align.bins import HUGE, Bin, Samples
-from jaxdeform._shapes.indexing import Shape, pick, within
+from jaxdeform._shapes.indexing import Shape, within
 
 # The feature pyramid paper's rule: a box of this side reads this level, and each doubling the next.
 _CANONICAL_SIDE, _CANONICAL_LEVEL = 224, 4
@@ -74,7 +74,10 @@ class Binning:
         """Along one axis: each bin's samples that may reach the map, and how many it averages."""
 
         def on_level(values: Sequence[Any]) -> Array:
-            return pick(level, range(len(values)), [jnp.asarray(v, low.dtype) for v in values])
+            picked = jnp.asarray(values[0], low.dtype)
+            for i, value in enumerate(values[1:], start=1):
+                picked = jnp.where(level == i, jnp.asarray(value, low.dtype), picked)
+            return picked
 
         def finite(number: Array) -> Array:
             return jnp.clip(jnp.where(known, number, 0), -HUGE, HUGE)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
-from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, MapSampler
+from jaxdeform._ops.roi_align.bins import COLUMNS, MOST_SAMPLES, Bin, MapSampler
 from jaxdeform._runtime.op import widen
 from jaxdeform._runtime.queries import Chunk
 from jaxdeform._runtime.series import series
@@ -39,8 +39,8 @@ def pool(table: Array, maps: Sequence[Array]) -> Array:
         return series(term, -(-ends[-1] // at_once), ends, table, pixels)[0]
 
     # Samples are numbered in int32. Boxes with more of them give NaN, not a wrong number.
-    countable = jnp.sum(bins.y.length.astype(table.dtype) * bins.x.length.astype(table.dtype)) < 2e9
-    weight = jnp.where(countable, bins.weight, jnp.nan)[:, None]
+    count = jnp.sum(bins.y.length.astype(table.dtype) * bins.x.length.astype(table.dtype))
+    weight = jnp.where(count <= MOST_SAMPLES, bins.weight, jnp.nan)[:, None]
     return (total(map(sums, range(len(maps)), maps)) * weight).astype(dtype).reshape(shape)
 
 

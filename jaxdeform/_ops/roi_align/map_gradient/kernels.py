@@ -25,7 +25,7 @@ from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, Samples, along
-from jaxdeform._ops.roi_align.map_gradient.plan import Plan, plan
+from jaxdeform._ops.roi_align.map_gradient.plan import Plan, make_plan
 from jaxdeform._ops.roi_align.map_gradient.tiles import Tile, Tiles
 from jaxdeform._runtime.op import Spec
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, total, unravel
@@ -99,12 +99,12 @@ def map_gradients(
                 subwarp.store(ref, masked(index, inside & (tile.level == level)), vector, values)
 
     inputs = _Inputs(tiles.outlines(table), table, cotangent)
-    shares = plan(tiles, inputs.outlines, config.slots, config.part_cost)
+    plan = make_plan(tiles, inputs.outlines, config.slots, config.part_cost)
     threads = examples * subwarp.tiles * WARP
     scratch = Spec((examples, config.slots, len(pixels), channels), jnp.float32)
-    partials = grid.run(sum_extra_boxes, (inputs, shares), scratch, threads=threads * config.slots)
+    partials = grid.run(sum_extra_boxes, (inputs, plan), scratch, threads=threads * config.slots)
     out = {level: Spec.like(x) for level, x in enumerate(maps) if wanted[level]}
-    everything = inputs, shares, partials
+    everything = inputs, plan, partials
     return grid.run(sum_boxes_on_tiles, everything, out, threads=threads * tiles.count)
 
 
@@ -153,7 +153,7 @@ def _sum_part(
 
 def _weights(tiles: Tiles, tile: Tile, bin: Bin) -> tuple[list[Array], list[Array]]:
     """A bin's weight on each of a tile's rows, and on each of its columns."""
-    spans = [_span(samples, *tiles.reach(tile, axis)) for axis, samples in enumerate(bin[:2])]
+    spans = _span(bin.y, *tiles.reach(tile, 0)), _span(bin.x, *tiles.reach(tile, 1))
     reaches = every(count > 0 for _, count in spans)
 
     def on_axis(axis: int, samples: Samples) -> list[Array]:

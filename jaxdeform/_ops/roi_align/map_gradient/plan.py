@@ -26,14 +26,14 @@ class Plan(NamedTuple):
     owners: Array  # (examples, slots): the tile of each, or the count of tiles for a spare one
 
 
-def plan(tiles: Tiles, outlines: Array, slots: int, part_cost: int) -> Plan:
+def make_plan(tiles: Tiles, outlines: Array, slots: int, part_cost: int) -> Plan:
     costs = _costs(tiles, outlines)
     # Parts grow if they would outnumber the slots. The hundredth more allows for rounding.
     most = jnp.maximum(part_cost, 1.01 * costs.sum(1, keepdims=True) / slots)
     extra = jnp.minimum((costs / most).astype(jnp.int32), outlines.shape[1] - 1)
     ends = jnp.cumsum(extra, 1)
     owners = jax.vmap(lambda ends: span_of(ends, lax.iota(jnp.int32, slots), unroll=True))(ends)
-    return Plan(extra + (costs > 0), ends, owners)
+    return Plan(jnp.where(costs > 0, extra + 1, 0), ends, owners)
 
 
 def _costs(tiles: Tiles, outlines: Array) -> Array:
