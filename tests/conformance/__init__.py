@@ -27,10 +27,14 @@ _VARIANTS = {
     "strided-relu": ("depthwise_conv", {"strides": 2, "activation": "relu"}),
 }
 _BY_NAME = {name_of(example): example for example in EXAMPLES}
+_SLOW_TO_TRACE = {"roi_align"}
 
 every_op = pytest.mark.parametrize(
     "example",
-    [pytest.param(example, id=name_of(example)) for example in EXAMPLES]
+    [
+        pytest.param(example, id=name, marks=[pytest.mark.thorough] * (name in _SLOW_TO_TRACE))
+        for name, example in _BY_NAME.items()
+    ]
     + [
         pytest.param(
             dataclasses.replace(_BY_NAME[op], options=options), id=name, marks=pytest.mark.thorough
