@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdeform as jd
-from jaxdeform._mosaic import grid, memory, ptx
-from tests.compile.cards import CARDS, on_card
+from jaxdeform._mosaic import compat, grid, memory, ptx
+from tests.compile.cards import CARDS, gpus, on_card
 from tests.programs import PROGRAMS
 from tests.routes import kernel_names
 
@@ -43,7 +43,8 @@ def test_a_misspelt_instruction_fails(card, capfd):
 
         x = jax.ShapeDtypeStruct((128,), jnp.int32)
         program = jax.jit(lambda y: grid.run(body, (y,), x, threads=128))
-        return program.lower(on_card(card, x)).compile()
+        with compat.compiling_for(gpus(card)[0]):
+            return program.lower(on_card(card, x)).compile()
 
     compile_with("popc.b32")
     with pytest.raises(jax.errors.JaxRuntimeError):
