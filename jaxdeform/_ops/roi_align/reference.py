@@ -32,7 +32,7 @@ def pool(table: Array, maps: Sequence[Array]) -> Array:
     at_once = min_dim(table.shape[0], max_dim(_NUMBERS_A_STEP // shape[-1], 1))
 
     def sums(level: int, x: Array) -> Array:
-        ends = jnp.cumsum(jnp.where(levels == level, bins.y.length * bins.x.length, 0))
+        ends = _running_sum(jnp.where(levels == level, bins.y.length * bins.x.length, 0))
         term = functools.partial(_some_samples, MapSampler.of(x), len(maps), at_once)
         # A term indexes this as it comes, so XLA adds each step's gradient in place.
         pixels = widen(x).reshape(-1, 1, x.shape[-1])
@@ -42,6 +42,12 @@ def pool(table: Array, maps: Sequence[Array]) -> Array:
     count = jnp.sum(bins.y.length.astype(table.dtype) * bins.x.length.astype(table.dtype))
     weight = jnp.where(count <= MOST_SAMPLES, bins.weight, jnp.nan)[:, None]
     return (total(map(sums, range(len(maps)), maps)) * weight).astype(dtype).reshape(shape)
+
+
+def _running_sum(counts: Array) -> Array:
+    """`jnp.cumsum`, which here aborts JAX 0.11.2's CPU compiler in an export that includes CUDA."""
+    (length,) = counts.shape
+    return lax.reduce_window(counts, 0, lax.add, (length,), (1,), [(length - 1, 0)])
 
 
 def _some_samples(
