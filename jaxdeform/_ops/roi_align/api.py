@@ -184,7 +184,7 @@ def check_boxes(
         )
     scales = binning.scales
     if levels is not None:
-        levels = check_indices("levels", levels, boxes.shape[:-1], len(scales))
+        levels = _check_levels(levels, boxes.shape[:-1], len(scales))
     elif len(set(map(level_of_map, scales))) < len(scales):
         raise ValueError(
             f"Maps of spatial_scale {scales} are not an octave apart, so a box's size cannot "
@@ -193,20 +193,17 @@ def check_boxes(
     return boxes, levels, offset
 
 
-def check_indices(name: str, indices: Any, shape: Sequence[int], count: int) -> Array:
-    """As int32. An entry out of range is an error if it is known, and otherwise becomes -1."""
-    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(indices))
-    indices = jnp.asarray(indices) if traced else np.asarray(jax.device_get(from_tensor(indices)))
-    if not jnp.issubdtype(indices.dtype, jnp.integer) and indices.size != 0:
-        raise TypeError(f"{name} must be an array of ints, but its dtype is {indices.dtype}.")
-    if indices.shape != tuple(shape):
-        raise ValueError(f"{name} must have shape {shape}, one for each box, not {indices.shape}.")
-    if not traced and (stray := indices[(indices < 0) | (indices >= count)]).size:
-        raise ValueError(f"{name} must be from 0 to {count - 1}, but one is {stray[0]}.")
-    return _as_int32(jax.device_put(indices), count)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _as_int32(indices: Array, count: int) -> Array:
-    narrow = indices.astype(jnp.int32)
-    return jnp.where((narrow.astype(indices.dtype) == indices) & (narrow < count), narrow, -1)
+def _check_levels(levels: Any, shape: Sequence[int], count: int) -> Array:
+    """An entry out of range is an error if it is known."""
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(levels))
+    levels = jnp.asarray(levels) if traced else np.asarray(jax.device_get(from_tensor(levels)))
+    if not jnp.issubdtype(levels.dtype, jnp.integer) and levels.size != 0:
+        raise TypeError(f"levels must be an array of ints, but its dtype is {levels.dtype}.")
+    if levels.shape != tuple(shape):
+        raise ValueError(f"levels must have shape {shape}, one for each box, not {levels.shape}.")
+    if traced:
+        narrow = levels.astype(jnp.int32)  # which could wrap a huge entry into range
+        return jnp.where(narrow.astype(levels.dtype) == levels, narrow, -1)
+    if (stray := levels[(levels < 0) | (levels >= count)]).size:
+        raise ValueError(f"levels must be from 0 to {count - 1}, but one is {stray[0]}.")
+    return jax.device_put(levels.astype(np.int32))

@@ -28,6 +28,7 @@ from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, Samples, along
 from jaxdeform._ops.roi_align.map_gradient.plan import Plan, make_plan
 from jaxdeform._ops.roi_align.map_gradient.tiles import Tile, Tiles
 from jaxdeform._runtime.op import Spec
+from jaxdeform._sampling.sampler import split
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, total, unravel
 
 T = TypeVar("T")
@@ -146,7 +147,7 @@ def _sum_part(
         reaches = (total(rows) > 0) & (total(columns) > 0)
         return _over_lanes(reaches, add_bin, sums, config.bins_in_flight)
 
-    left = jnp.where(parts > 0, boxes - part + 0 * parts, 0)  # see `_mosaic` for the zero
+    left = jnp.where(parts == 0, parts, boxes - part)
     rounds = warp.iterations(left, WARP * jnp.maximum(parts, 1))
     return loop(rounds, add_boxes, [registers.zeros(subwarp.width)] * math.prod(config.tile))
 
@@ -176,8 +177,7 @@ def _weights(tiles: Tiles, tile: Tile, bin: Bin) -> tuple[list[Array], list[Arra
 def _span(samples: Samples, low: Array, high: Array) -> tuple[Array, Array]:
     """The first of the samples from `low` to `high`, and how many there are."""
     begin, end = samples.between(low, high)
-    whole = begin.astype(jnp.int32)
-    first = jnp.where(whole.astype(begin.dtype) < begin, whole + 1, whole)
+    first = -split(-begin)[0]  # rounded up
     return first, end.astype(jnp.int32) - first
 
 

@@ -84,16 +84,12 @@ class Tiles:
         boxes = outlines.shape[1]
         valid = (box < boxes) & (example < outlines.shape[0])
         row = memory.load_row(outlines, example * boxes + box, len(Outline._fields), valid)
-        outline, (top, bottom), (left, right) = (
-            Outline(*row),
-            self.reach(tile, 0),
-            self.reach(tile, 1),
-        )
-        reaches = (outline.bottom >= top) & (outline.top <= bottom)
+        outline = Outline(*row)
+        (top, bottom), (left, right) = self.reach(tile, 0), self.reach(tile, 1)
+        reaches = outline.source.astype(jnp.int32) == tile.source
+        reaches &= (outline.bottom >= top) & (outline.top <= bottom)
         reaches &= (outline.right >= left) & (outline.left <= right)
-        return jnp.where(
-            reaches & (outline.source.astype(jnp.int32) == tile.source), outline.cost, 0
-        )
+        return jnp.where(reaches, outline.cost, 0)
 
     def example_and_tile(self, number: Array) -> tuple[Array, Tile]:
         """For a tile that is counted through all examples."""
