@@ -55,7 +55,7 @@ def _transpose(cotangents: Any, *inputs: Any, launch: Launch) -> list[Any]:
     elif launch.wanted:
         sources = {i: i - count for i in range(count, len(inputs))}
     else:
-        sources = {i: i for s in launch.op.linear_sets if set(unknown) <= set(s) for i in s}
+        sources = {i: i for s in launch.op.linear if set(unknown) <= set(s) for i in s}
     if not sources.keys() >= set(unknown):
         raise TypeError(f"{launch.op.name} is not linear in the arrays that it is transposed to.")
 

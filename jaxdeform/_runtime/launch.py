@@ -167,7 +167,7 @@ class Launch:
         operands = arrays[: len(self.moving or ())]
         tangents = dict(zip(self.marked, arrays[len(operands) :], strict=True))
         terms = []
-        for together in self.op.linear_sets:
+        for together in self.op.linear:
             if tangents.keys() & together:
                 changes = {i: tangents.pop(i, jnp.zeros_like(operands[i])) for i in together}
                 changed = (changes.get(i, operand) for i, operand in enumerate(operands))

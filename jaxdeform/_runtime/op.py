@@ -59,7 +59,6 @@ class Op(abc.ABC):
 
     name: ClassVar[str]
     parameters: ClassVar[tuple[int, ...]] = ()  # their positions among the operands
-    linear: ClassVar[tuple[int, ...]] = ()  # the operands that it is linear in, one at a time
     # Whether `reference` indexes with arrays, whose result JAX cannot give a sharded type.
     gathers: ClassVar[bool] = False
     # Whether `reference` is run again in the backward pass, so that only its inputs are saved.
@@ -67,9 +66,9 @@ class Op(abc.ABC):
     recomputes: ClassVar[bool] = True
 
     @property
-    def linear_sets(self) -> list[Sequence[int]]:
-        """`linear`, for an op where that depends on an option, or holds of operands together."""
-        return [(i,) for i in self.linear]
+    def linear(self) -> Sequence[Sequence[int]]:
+        """Sets of operands. It is linear in each set together, while the others stay fixed."""
+        return ()
 
     @abc.abstractmethod
     def reference(self, *operands: Any) -> Sequence[Array]:

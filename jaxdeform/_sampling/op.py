@@ -28,8 +28,11 @@ class SamplingOp(QueryOp):
 
     sampler: Sampler
 
-    linear = (0, 2)
     gathers = True
+
+    @property
+    def linear(self) -> Sequence[Sequence[int]]:
+        return (0,), (2,)
 
     @abc.abstractmethod
     def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:

@@ -17,7 +17,7 @@ class _BlockOp(Op):
     window: Window
     by_channel: bool
 
-    linear = (0,)
+    linear = ((0,),)
     recomputes = False
 
 

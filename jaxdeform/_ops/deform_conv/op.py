@@ -35,7 +35,7 @@ class DeformConv(QueryOp):
 
     name = "deform_conv"
     parameters = (2,)
-    linear = (0, 2, 3)
+    linear = ((0,), (2,), (3,))
     gathers = True
 
     def queries(self, *operands: Array) -> Queries:

@@ -33,7 +33,7 @@ class DepthwiseConv(Op):
     parameters = (1, 2)
 
     @property
-    def linear_sets(self) -> list[Sequence[int]]:
+    def linear(self) -> Sequence[Sequence[int]]:
         return [] if self.activation else [(0,), (1,)]
 
     def reference(self, x: Array, kernel: Array, bias: Array | None = None) -> list[Array]:

@@ -47,8 +47,8 @@ class Sharing(QueryOp):
         return self.op.name
 
     @property
-    def linear_sets(self) -> list[Sequence[int]]:
-        return [(int(self.image),)] if self.op.linear_sets else []
+    def linear(self) -> Sequence[Sequence[int]]:
+        return [(int(self.image),)] if self.op.linear else []
 
     def queries(self, *operands: Array) -> Queries:
         return self.op.queries(*self._reorder(operands))

@@ -30,7 +30,7 @@ class GridSample(GatheringOp):
         return "warp" if self.sampler.units == "flow" else "grid_sample"
 
     @property
-    def linear_sets(self) -> list[Sequence[int]]:
+    def linear(self) -> Sequence[Sequence[int]]:
         return [] if self.sampler.fill else [(0,)]
 
     def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:

@@ -22,7 +22,7 @@ class PoolBins(Op):
     gathers = True
 
     @property
-    def linear_sets(self) -> list[Sequence[int]]:
+    def linear(self) -> Sequence[Sequence[int]]:
         return [range(1, 1 + self.levels)]
 
     def reference(self, table: Array, *maps: Array) -> list[Array]:

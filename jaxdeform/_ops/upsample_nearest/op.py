@@ -18,7 +18,7 @@ class UpsampleNearest(Op):
     size: Shape
 
     name = "upsample_nearest"
-    linear = (0,)
+    linear = ((0,),)
     recomputes = False
 
     def reference(self, x: Array) -> list[Array]:
