@@ -21,6 +21,7 @@ TO_MAPS = {"weigh_tiles", "sum_extra_boxes", "sum_boxes_on_tiles"}
 ROI = {"pool_bins", "bin_gradients"} | TO_MAPS
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
 DEPTHWISE_FUSED = {"depthwise_correlate", "depthwise_fused_backward"}
+DEPTHWISE_BANDED = {"depthwise_on_tensor_cores"}
 SHORT_ROWS = {"finish_rows"}
 LONG_ROWS = {"sum_row_segments", "finish_rows"}
 BOXES = {"copy_to_boxes", "sum_boxes"}

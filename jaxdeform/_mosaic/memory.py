@@ -86,6 +86,17 @@ def atomic_or(ref: Ref, index: Array, bits: Array, where: Array) -> None:
     _write("red.relaxed.gpu.global.or", ref, index, 0, where, bits)
 
 
+def atomic_add(ref: Ref, index: Array, amount: Array, where: Array) -> None:
+    """ref.ravel()[index] += amount, in float32, in the threads `where`. None waits for it."""
+
+    def emit(ref: ir.Value, index: ir.Value, where: ir.Value, amount: ir.Value) -> None:
+        (access,) = ptx.Access.all(ref, index, 0, amount.type)
+        operands = access.address, *ptx.elements(where), *ptx.elements(amount)
+        ptx.run("@$1 red.relaxed.gpu.global.add.f32 [$0], $2;", *operands)
+
+    ptx.per_thread(emit, (ptx.Output(ref), index, where, amount))
+
+
 def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
     """ref.ravel()[index] += amount, in the threads `where`, each of which gets what was there."""
     return ptx.fetch_add("gpu.global", ref, index, amount, where)

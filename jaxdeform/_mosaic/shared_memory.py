@@ -31,12 +31,12 @@ def blocks_that_fit(arrays: Sequence[Any], capacity: int) -> int:
     return (capacity - _ALIGNMENT * len(arrays) - _MOSAIC_BYTES) // size
 
 
-def load(ref: Ref, index: Array, where: Array) -> Array:
-    """jnp.where(where, ref[index], 0)"""
+def load(ref: Ref, index: Array, where: Array, offset: int = 0) -> Array:
+    """jnp.where(where, ref[index + offset], 0). The `offset` is folded into the instruction."""
 
     def emit(memory: ir.Value, index: ir.Value, where: ir.Value) -> ir.Value:
         words = []
-        for access in _accesses(memory, index):
+        for access in _accesses(memory, index, offset):
             n = access.words
             clear = " ".join(f"mov.b{access.bits} ${k}, 0;" for k in range(n))
             words += ptx.asm(
@@ -50,11 +50,11 @@ def load(ref: Ref, index: Array, where: Array) -> Array:
     return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, *ref.shape[1:])
 
 
-def store(ref: Ref, index: Array, values: Array, where: Array) -> None:
-    """ref[index] = values, in the threads `where`."""
+def store(ref: Ref, index: Array, values: Array, where: Array, offset: int = 0) -> None:
+    """ref[index + offset] = values, in the threads `where`."""
 
     def emit(memory: ir.Value, index: ir.Value, where: ir.Value, register: ir.Value) -> None:
-        for access in _accesses(memory, index):
+        for access in _accesses(memory, index, offset):
             ptx.run(
                 f"@$1 st.shared{access.suffix} [$0], {access.placeholders(2)};",
                 *(ptx.shared_address(access.address), *ptx.elements(where)),
@@ -85,9 +85,10 @@ def _register(memory: ir.Value) -> ir.Type:
     return ir.VectorType.get((math.prod(array.shape[1:]),), array.element_type)
 
 
-def _accesses(memory: ir.Value, index: ir.Value) -> list[ptx.Access]:
+def _accesses(memory: ir.Value, index: ir.Value, offset: int) -> list[ptx.Access]:
     """Each piece of a vector is in a plane of its own, so neighbours meet different banks."""
-    return ptx.Access.all(memory, index, 0, _register(memory), ir.MemRefType(memory.type).shape[0])
+    plane = ir.MemRefType(memory.type).shape[0]
+    return ptx.Access.all(memory, index, offset, _register(memory), plane)
 
 
 def with_accumulators(count: int, width: int, body: Callable[[Ref], None]) -> list[Array]:

@@ -7,9 +7,9 @@ interpreter, which gives each warpgroup a thread. In both, memory that nobody wr
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp, wgmma
+from jaxdeform._mosaic import grid, memory, mma, registers, shared_memory, warp, wgmma
 from jaxdeform._runtime import lowering
-from tests.interpreter import arithmetic, hopper, lockstep, shared
+from tests.interpreter import arithmetic, fragments, hopper, lockstep, shared
 
 
 def install(monkeypatch):
@@ -45,7 +45,8 @@ def store(ref, *args, **kwargs):
 
 _MEANINGS = {
     grid: (kernel, kernel_in_place),
-    memory: (load, store, lockstep.atomic_or, lockstep.fetch_add),
+    memory: (load, store, lockstep.atomic_or, lockstep.atomic_add, lockstep.fetch_add),
+    mma: (fragments.load, fragments.store, fragments.multiply),
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),

@@ -82,6 +82,10 @@ def atomic_or(ref, index, bits, where):
     _write(np.bitwise_or.at, ref, index, 0, bits, where)
 
 
+def atomic_add(ref, index, amount, where):
+    _write(np.add.at, ref, index, 0, amount, where)
+
+
 def fetch_add(ref, index, amount, where):
     def function(memory, active, index, amount, where):
         rows, index, where = _locate(memory[ref], 1, index, 0, where & active)

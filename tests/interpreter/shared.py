@@ -13,7 +13,7 @@ from tests.interpreter.evaluate import access_p
 from tests.interpreter.lockstep import add_in_turn, poison
 
 
-def load(ref, index, where):
+def load(ref, index, where, offset=0):
     def function(memory, active, index, where):
         array, place, where = _access(memory, ref, index, where & active, "read")
         values = np.zeros((*where.shape, *ref.shape[1:]), ref.dtype)
@@ -21,10 +21,10 @@ def load(ref, index, where):
         return [np.moveaxis(values, 1, -1)]
 
     types = (ShapedArray((WARPGROUP, *ref.shape[1:]), ref.dtype),)
-    return access_p.bind(index, where, function=function, types=types)[0]
+    return access_p.bind(index + offset, where, function=function, types=types)[0]
 
 
-def store(ref, index, values, where):
+def store(ref, index, values, where, offset=0):
     def function(memory, active, index, values, where):
         array, place, where = _access(memory, ref, index, where & active, "write")
         assert len(np.unique(place)) == len(place), "A race: two threads write one element."
@@ -32,7 +32,7 @@ def store(ref, index, values, where):
         array[place] = values[where]
         return []
 
-    access_p.bind(index, values.astype(ref.dtype), where, function=function, types=())
+    access_p.bind(index + offset, values.astype(ref.dtype), where, function=function, types=())
 
 
 def fetch_add(ref, index, amount, where):

@@ -1,7 +1,14 @@
-"""The routes and tile sizes of `depthwise_conv`'s kernels, which are the same on every card."""
+"""The routes and tile sizes of `depthwise_conv`'s kernels."""
 
+import itertools
 import math
 
+from jaxdeform._mosaic import grid, shared_memory
+from jaxdeform._mosaic.mma import SIDE
+from jaxdeform._ops.depthwise_conv import tensor_cores
+from jaxdeform._ops.depthwise_conv.planes import Planes, Tile
+from jaxdeform._ops.depthwise_conv.tensor_cores import Plan, Plans
+from jaxdeform._runtime.device import Device
 from jaxdeform._ops.depthwise_conv.reference import Activation
 from jaxdeform._ops.depthwise_conv.tiling import Config
 from jaxdeform._runtime.op import Spec
@@ -9,7 +16,7 @@ from jaxdeform._shapes.indexing import cdiv
 from jaxdeform._shapes.window import Window
 
 
-def select(window: Window, activation: Activation, x: Spec, kernel: Spec) -> Config:
+def select(window: Window, activation: Activation, x: Spec, kernel: Spec, device: Device) -> Config:
     channels, features = x.shape[-1], kernel.shape[-1]
     width, targets, taps = _tile(window)
     return Config(
@@ -22,7 +29,21 @@ def select(window: Window, activation: Activation, x: Spec, kernel: Spec) -> Con
         # Enough to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
         gradient_threads=2**17,
         fused_backward=activation is not None and features == channels and _has_short_halo(window),
+        tensor_cores=_plans(window, activation, x, device) if features == channels else None,
     )
+
+
+def _plans(window: Window, activation: Activation, x: Spec, device: Device) -> Plans | None:
+    return None
+
+
+def _plan(tile, shape, size, dtype, kernel, other, device, most=4, ahead=0, unroll=8, batch=3):
+    arrays = tensor_cores.scratch(tile, size, dtype, kernel, other)
+    blocks = min(most, shared_memory.blocks_that_fit(arrays, device.shared_memory))
+    assert blocks
+    *tiles, groups = tile.counts(shape)
+    splits = max(1, min(math.prod(tiles), blocks * device.multiprocessors // groups))
+    return Plan(tile, splits, grid.Residency(blocks, device.multiprocessors), batch, ahead, unroll)
 
 
 def _has_short_halo(window: Window) -> bool:

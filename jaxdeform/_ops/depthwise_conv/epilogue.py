@@ -33,14 +33,16 @@ class Epilogue:
         self, sums: Accumulators, vector: Array, targets: Callable[[Ref], View]
     ) -> Accumulators:
         """`y` or `dz`, for a thread's `vector` of features. `targets` finds the sums' places."""
-        if self.bias is not None:
-            bias = memory.load(self.bias, vector, next(iter(sums.values())).shape[1])
-            sums = {target: z + bias for target, z in sums.items()}
+        width = next(iter(sums.values())).shape[1]
+        bias = None if self.bias is None else memory.load(self.bias, vector, width)
+        dy = None if self.dy is None else targets(self.dy)
+        return {place: self.apply(z, bias, dy and dy.read(place)) for place, z in sums.items()}
+
+    def apply(self, sums: Array, bias: Array | None, dy: Array | None) -> Array:
+        """The same, for a thread that has loaded what it needs."""
+        z = sums if bias is None else sums + bias
         function, gradient = _FORMULAS[self.activation]
-        if self.dy is None:
-            return {target: function(z) for target, z in sums.items()}
-        dy = targets(self.dy)
-        return {target: gradient(z, dy.load(target)) for target, z in sums.items()}
+        return function(z) if dy is None else gradient(z, registers.widen(dy))
 
 
 def _sigmoid(z: Array) -> Array:

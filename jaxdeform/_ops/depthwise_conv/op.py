@@ -9,7 +9,7 @@ import jax
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from jaxdeform._ops.depthwise_conv import fused_backward, kernels, reference, shifts
+from jaxdeform._ops.depthwise_conv import fused_backward, kernels, reference, shifts, tensor_cores
 from jaxdeform._ops.depthwise_conv.config import select
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.reference import Activation
@@ -62,17 +62,13 @@ class DepthwiseConv(Op):
         return jax.checkpoint(either)(*operands)
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
-        return select(self.window, self.activation, *operands[:2])
+        return select(self.window, self.activation, *operands[:2], device)
 
     def forward(
         self, config: Config, x: Array, kernel: Array, bias: Array | None = None
     ) -> list[Array]:
         epilogue = Epilogue(self.activation, bias) if self.activation else None
-        return [
-            kernels.correlate(
-                config, self.window, x, kernel, x.shape[-1], transposed=False, epilogue=epilogue
-            )
-        ]
+        return [self._correlate(config, x, kernel, epilogue)]
 
     def backward(
         self,
@@ -82,18 +78,27 @@ class DepthwiseConv(Op):
         cotangents: Sequence[Array],
     ) -> list[Array | None]:
         (x, kernel, *bias), (dy,) = operands, cotangents
-        correlate = functools.partial(kernels.correlate, config, self.window, channels=x.shape[-1])
         dz = dy  # the gradient to the sums
         if self.activation:
             epilogue = Epilogue(self.activation, bias[0] if bias else None, dy)
             if config.fused_backward:
                 return fused_backward.gradients(config, self.window, wanted, x, kernel, epilogue)
-            dz = correlate(x, kernel, transposed=False, epilogue=epilogue)
+            dz = self._correlate(config, x, kernel, epilogue).reshape(dy.shape)
         dx = dkernel = dbias = None
-        if wanted[0]:
-            dx = correlate(dz, kernel, transposed=True)
-        if wanted[1]:
-            dkernel = kernels.kernel_gradient(config, self.window, x, dz)
+        if plans := config.tensor_cores:
+            dx, dkernel = tensor_cores.gradients(plans, self.window, wanted, x, kernel, dz)
+        else:
+            if wanted[0]:
+                dx = kernels.correlate(config, self.window, dz, kernel, x.shape[-1], True)
+            if wanted[1]:
+                dkernel = kernels.kernel_gradient(config, self.window, x, dz)
         if bias and wanted[2]:
             dbias = widen(dz).sum(range(dz.ndim - 1))
         return [dx, dkernel, dbias]
+
+    def _correlate(
+        self, config: Config, x: Array, kernel: Array, epilogue: Epilogue | None
+    ) -> Array:
+        if config.tensor_cores:
+            return tensor_cores.correlate(config.tensor_cores, self.window, x, kernel, epilogue)
+        return kernels.correlate(config, self.window, x, kernel, x.shape[-1], False, epilogue)

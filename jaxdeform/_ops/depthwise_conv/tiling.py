@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdeform._ops.depthwise_conv.sliding import Progression, Slide
+from jaxdeform._ops.depthwise_conv.tensor_cores import Plans
 from jaxdeform._shapes.indexing import Index, Shape, unravel
 from jaxdeform._shapes.window import Window
 
@@ -20,6 +21,7 @@ class Config:
     skip_padding_above: int  # segments along the first axis
     gradient_threads: int
     fused_backward: bool  # whether one kernel gives all the gradients through an activation
+    tensor_cores: Plans | None  # in place of all the above
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,8 +40,12 @@ class View:
     def has(self, place: Shape) -> Array:
         return every([self._exists, *itertools.starmap(self._within, enumerate(place))])
 
+    def read(self, place: Shape) -> Array:
+        return memory.load(self._ref, self._start, self._width, **self._at(place))
+
     def load(self, place: Shape) -> Array:
-        return registers.widen(memory.load(self._ref, self._start, self._width, **self._at(place)))
+        """In float32."""
+        return registers.widen(self.read(place))
 
     def store(self, place: Shape, values: Array) -> None:
         memory.store(self._ref, self._start, values, **self._at(place))

@@ -1,0 +1,55 @@
+"""What `mma` means, for `lockstep`."""
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+
+from jaxdeform._mosaic.ptx import WARP, WARPGROUP
+from tests.interpreter import shared
+from tests.interpreter.evaluate import access_p
+
+
+def load(ref, index, count, transposed=False):
+    def function(memory, active, index):
+        where = (np.arange(WARPGROUP) % WARP < 8 * count)[:, None] & active
+        array, place, where = shared._access(memory, ref, index, where, "read")
+        rows = np.zeros((*where.shape, 8), ref.dtype)
+        rows[where] = array[place]
+        matrices = rows.reshape(-1, 4, 8, len(active), 8).transpose(1, 3, 0, 2, 4)[:count]
+        return [_to_fragment(m.swapaxes(2, 3) if transposed else m) for m in matrices]
+
+    types = (ShapedArray((WARPGROUP, 2), ref.dtype),) * count
+    return access_p.bind(index, function=function, types=types)
+
+
+def store(ref, index, fragment):
+    def function(memory, active, index, fragment):
+        where = np.broadcast_to(active, (WARPGROUP, len(active)))
+        array, place, where = shared._access(memory, ref, index, where, "write")
+        pairs = 4 * place + where.nonzero()[0] % 4
+        assert len(np.unique(pairs)) == len(pairs), "A race: two threads write one element."
+        values = np.broadcast_to(fragment.swapaxes(1, 2), (*where.shape, 2))
+        array.reshape(-1, 2)[pairs] = values[where]
+        return []
+
+    access_p.bind(index, fragment.astype(ref.dtype), function=function, types=())
+
+
+def multiply(sums, a, b):
+    def function(memory, active, *fragments):
+        upper, lower, *factors = (_to_matrices(f).astype(np.float32) for f in fragments)
+        results = [upper, lower]
+        for k, right in enumerate(factors[len(a) :]):
+            results = [results[i] + factors[2 * k + i] @ right.swapaxes(2, 3) for i in (0, 1)]
+        return list(map(_to_fragment, results))
+
+    return access_p.bind(*sums, *a, *b, function=function, types=tuple(map(jax.typeof, sums)))
+
+
+def _to_matrices(fragment):
+    """`(warpgroups, warps, 8, 8)`, from `(128, 2, warpgroups)`."""
+    return np.moveaxis(fragment.reshape(-1, 8, 8, fragment.shape[-1]), -1, 0)
+
+
+def _to_fragment(matrices):
+    return np.moveaxis(matrices, 0, -1).reshape(WARPGROUP, 2, -1)
