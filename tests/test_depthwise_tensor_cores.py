@@ -42,18 +42,18 @@ def check_tiled(case, *args, **options):
 
 
 def test_matches_the_loop(kernels):
-    check_tiled(Depthwise((1, 5, 35, 8), (2, 7), 1, dtype=bf16), Tile(8, 1, 1, 2))
+    check_tiled(Depthwise((1, 5, 35, 8), (2, 7), 1, dtype=bf16), Tile(8, (1, 8, 2), 1))
 
 
 SMALL = {
-    "7x7": (Depthwise((3, 19, 21, 24), (7, 7), 1, dtype=f16, bias=True), Tile(16, 2, 2, 2)),
-    "13x13": (Depthwise((1, 35, 33, 8), (13, 13), 1, dtype=bf16), Tile(8, 1, 2, 4)),
-    "larger than the image": (Depthwise((2, 5, 6, 8), (31, 31), 1, dtype=f16), Tile(8, 1, 2, 4)),
-    "one column": (Depthwise((2, 20, 9, 40), (9, 1), 1, dtype=f16), Tile(32, 1, 1, 2)),
-    "1-d": (Depthwise((19, 70, 16), (31,), 1, padding=((30, 0),), dtype=f16), Tile(16, 1, 1, 8)),
-    "silu": (Activated((3, 9, 18, 24), (7, 7), 1, dtype=bf16), Tile(16, 2, 2, 2)),
-    "relu": (Activated((5, 40, 8), (17,), 1, dtype=f16, activation="relu"), Tile(8, 1, 1, 4)),
-    "no bias": (Activated((1, 9, 9, 8), (3, 9), 1, dtype=f16, bias=False), Tile(8, 1, 2, 2)),
+    "7x7": (Depthwise((3, 19, 21, 24), (7, 7), 1, dtype=f16, bias=True), Tile(16, (2, 4, 2), 4)),
+    "13x13": (Depthwise((1, 35, 33, 8), (13, 13), 1, dtype=bf16), Tile(8, (1, 4, 4), 5)),
+    "larger than the image": (Depthwise((2, 5, 6, 8), (31, 31), 1, dtype=f16), Tile(8, (1, 4, 4), 5)),
+    "one column": (Depthwise((2, 20, 9, 40), (9, 1), 1, dtype=f16), Tile(32, (4, 4, 1), 3)),
+    "1-d": (Depthwise((19, 70, 16), (31,), 1, padding=((30, 0),), dtype=f16), Tile(16, (1, 2, 8), 4)),
+    "silu": (Activated((3, 9, 18, 24), (7, 7), 1, dtype=bf16), Tile(16, (2, 4, 2), 4)),
+    "relu": (Activated((5, 40, 8), (17,), 1, dtype=f16, activation="relu"), Tile(8, (1, 1, 16), 2)),
+    "no bias": (Activated((1, 9, 9, 8), (3, 9), 1, dtype=f16, bias=False), Tile(8, (4, 2, 2), 7)),
 }
 
 
@@ -76,7 +76,8 @@ def convs(draw):
     return Depthwise(x, size, 1, padding=padding, dtype=f16)
 
 
-tiles = st.builds(Tile, *map(st.sampled_from, ([16, 8], [1, 2], [2, 1], [2, 4])))
+STRIPS = [(1, 4, 4), (4, 2, 2), (1, 1, 16), (16, 1, 1), (2, 8, 1), (1, 2, 8)]
+tiles = st.builds(Tile, st.sampled_from([16, 8]), st.sampled_from(STRIPS), st.integers(1, 7))
 
 
 @pytest.mark.thorough
@@ -96,7 +97,7 @@ def test_what_is_not_finite_reaches_only_its_own_windows(kind, kernels):
     for channel, value in enumerate([np.inf, -np.inf, np.nan]):
         arrays["x"][0, 0, 1, channel] = arrays["x"][1, 17, 16, channel + 1] = value
         cotangent[1, 8, 9 + channel, channel + 4] = value
-    got = with_gradients(tiled(case, Tile(8, 1, 1, 2)))(arrays, cotangent)
+    got = with_gradients(tiled(case, Tile(8, (1, 8, 2), 1)))(arrays, cotangent)
     on_registers = changed(case.function(None), arrays, tensor_cores=None)
     want = with_gradients(case.function(on_registers))(arrays, cotangent)
     assert 0 < np.isfinite(want[1]["kernel"][..., 0]).mean() < 1
@@ -110,7 +111,7 @@ def test_one_gradient_alone_takes_one_kernel(name, apart, kernels):
     case = Depthwise((2, 5, 9, 8), (2, 7), 1, dtype=f16)
     arrays = case.arrays()
     cotangent = cotangent_for(case.function(None), arrays)
-    both = with_gradients(functools.partial(tiled(case, Tile(8, 1, 1, 2), apart), **arrays))
+    both = with_gradients(functools.partial(tiled(case, Tile(8, (1, 8, 2), 1), apart), **arrays))
     _, want = case.oracle()(wide(arrays), wide(cotangent))
     assert_close(both({name: arrays[name]}, cotangent)[1], {name: want[name]}, 1e-3)
     backward = jax.jit(lambda *args: both(*args)[1]).lower({name: arrays[name]}, cotangent)

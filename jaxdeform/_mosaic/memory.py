@@ -64,6 +64,14 @@ def load(
     return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, width)
 
 
+def prefetch(ref: Ref, index: Array, where: Array) -> None:
+    def emit(ref: ir.Value, index: ir.Value, where: ir.Value) -> None:
+        (access,) = ptx.Access.all(ref, index, 0, ir.VectorType.get((4,), ptx.integer(32)))
+        ptx.run("@$1 prefetch.global.L2 [$0];", access.address, *ptx.elements(where))
+
+    ptx.per_thread(emit, (ptx.Input(ref), index, where))
+
+
 def store(
     ref: Ref,
     index: Array,

@@ -18,11 +18,8 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
-from jaxdeform._ops.depthwise_conv.planes import Chunk, Planes, Region, transpose
+from jaxdeform._ops.depthwise_conv.planes import Chunk, Plane, Region, Tile, transpose
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, total, unravel, within
-
-MOVE = False
-Sums = list[list[Chunk]]  # for each row of a strip, and each chunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,64 +48,55 @@ class Bands:
 
         unrolled(cdiv(rows * pairs * channels // SIDE, WARPGROUP), move, None)
 
-    def load(self, channel: Array, row: Index) -> list[Array]:
+    def load(self, channel: Array, row: Index, reach: int) -> list[Array]:
         """Each `band[d]`, transposed."""
         diagonal = mma.column() - mma.row()
-        return [self.pair(channel, row, SIDE * d + diagonal) for d in range(reach(self.size))]
+        return [self.pair(channel, row, diagonal, SIDE * d) for d in range(reach)]
 
-    def pair(self, channel: Array, row: Index, tap: Array) -> Array:
-        """A tap and the next."""
-        index = ravel((channel, row, tap + 1), self._shape)
-        return shared_memory.load(self.ref, index, within(tap + 1, self._shape[2]))
+    def pair(self, channel: Array, row: Index, tap: Array, offset: int = 0) -> Array:
+        """Tap `tap + offset` and the next."""
+        index, exists = ravel((channel, row, tap), self._shape), tap + (offset + 1)
+        return shared_memory.load(self.ref, index, within(exists, self._shape[2]), offset + 1)
 
     @property
     def _shape(self) -> Shape:
         return self.channels, self.size[0], self.size[1] + 1
 
 
-def reach(size: Shape) -> int:
-    """The source chunks that a chunk of targets reads."""
-    return cdiv(SIDE + size[1] - 1, SIDE)
-
-
 def correlate(
     source: Region,
-    planes: Planes,
+    plane: Plane,
     bands: Bands,
     channel: Array,
-    unroll: int,
-    finish: Callable[[Index, Index, Chunk], None],
+    finish: Callable[[Index, Chunk], None],
 ) -> None:
-    """Calls `finish(row, chunk, sums)` once the plane is read. The last call for a chunk counts."""
-    tile = planes.tile
+    """Calls `finish(row, sums)` once the plane is read. The last call for a row counts."""
+    tile, reach = plane.planes.tile, plane.planes.reach
 
-    def add_row(row: Index, state: tuple[list[list[Chunk]], Sums]) -> Any:
-        rows = [*state[0], planes.load_row(channel, row + (tile.strip - 1))]
-        band = bands.load(channel, row)
-        sums = [
-            [_add_band(total, chunks, first, band) for first, total in enumerate(totals)]
-            for chunks, totals in zip(rows, state[1], strict=True)
-        ]
+    def add_row(row: Index, state: tuple[list[Any], list[Chunk]]) -> Any:
+        rows, sums = [*state[0], plane.load(row + (tile.rows - 1))], state[1]
+        band = bands.load(channel, row, reach)
+        for i, d in enumerate(range(0, reach, 2)):
+            pairs = zip(sums, rows, strict=True)
+            sums = [mma.multiply(total, chunks[i], band[d : d + 2]) for total, chunks in pairs]
         return rows[1:], sums
 
-    rows = [planes.load_row(channel, row) for row in range(tile.strip - 1)]
-    sums: Sums = [[[registers.zeros(2)] * 2] * tile.chunks] * tile.strip
-    _, sums = unrolled(planes.size[0], add_row, (rows, sums), unroll)
+    rows = [plane.load(row) for row in range(tile.rows - 1)]
+    sums: list[Chunk] = [[registers.zeros(2)] * 2] * tile.rows
+    # After as many steps as a strip has rows, each row is back in the registers that it began in.
+    _, sums = unrolled(bands.size[0], add_row, (rows, sums), tile.rows)
     warp.sync()
-    for row, chunks in enumerate(sums):
-        for chunk, values in enumerate(chunks):
-            finish(row, chunk, values)
+    for row, values in enumerate(sums):
+        finish(row, values)
 
     # A band's zeros make NaN of an infinite pixel, in every column of the chunks that read it.
     # So one column tells whether to start again, a tap at a time.
-    def redo(i: Array, _: None) -> None:
-        row, chunk = split_index(i, tile.chunks)
-        values = _by_taps(source, planes, bands, channel, row, chunk)
+    def redo(row: Array, _: None) -> None:
+        values = _by_taps(source, tile, bands, channel, row)
         warp.sync()
-        finish(row, chunk, values)
+        finish(row, values)
 
-    spoilt = any_not_finite([half for row in sums for chunk in row for half in chunk])
-    loop(spoilt * tile.strip * tile.chunks, redo, None)
+    loop(any_not_finite([half for row in sums for half in row]) * tile.rows, redo, None)
 
 
 def any_not_finite(fragments: Sequence[Array]) -> Array:
@@ -117,29 +105,18 @@ def any_not_finite(fragments: Sequence[Array]) -> Array:
     return warp.reduce_max((~finite).astype(jnp.int32))
 
 
-def _add_band(sums: Chunk, chunks: list[Chunk], first: int, band: list[Array]) -> Chunk:
-    """Two chunks go in one product if they were loaded together, and so need not be moved."""
-    d = 0
-    while d < len(band):
-        count = 1 if (first + d) % 2 and (len(band) % 2 or not MOVE) else min(2, len(band) - d)
-        sources = [half for chunk in chunks[first + d :][:count] for half in chunk]
-        sums, d = mma.multiply(sums, sources, band[d : d + count]), d + count
-    return sums
+def _by_taps(source: Region, tile: Tile, bands: Bands, channel: Array, row: Array) -> Chunk:
+    """A row's sums from global memory, with no product but those of its windows."""
 
-
-def _by_taps(
-    source: Region, planes: Planes, bands: Bands, channel: Array, row: Array, chunk: Array
-) -> Chunk:
     def add_tap(i: Array, sums: Chunk) -> Chunk:
-        down, across = split_index(i + registers.zeros(dtype=jnp.int32), planes.size[1])
+        down, across = split_index(i + registers.zeros(dtype=jnp.int32), bands.size[1])
         tap = registers.unpack(registers.widen(bands.pair(channel, down, across)))[0]
 
         def pixels(half: int) -> Array:
-            image, top = planes.strip_start(half, mma.row())
-            column = chunk * SIDE + mma.column() + across
-            view = source.view(1, (image, top + row + down, column, channel))
+            image, top, left = tile.strip_start(half * SIDE + mma.row())
+            view = source.view(1, (image, top + row + down, left + mma.column() + across, channel))
             return transpose([view.load((0, 0)), view.load((0, 1))])[0]
 
         return [sums[half] + registers.scale(pixels(half), tap) for half in (0, 1)]
 
-    return loop(math.prod(planes.size), add_tap, [registers.zeros(2)] * 2)
+    return loop(math.prod(bands.size), add_tap, [registers.zeros(2)] * 2)

@@ -29,6 +29,7 @@ def select(window: Window, activation: Activation, x: Spec, kernel: Spec, device
         # Enough to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
         gradient_threads=2**17,
         fused_backward=activation is not None and features == channels and _has_short_halo(window),
+        both_gradients=None,
         tensor_cores=_plans(window, activation, x, device) if features == channels else None,
     )
 
@@ -37,13 +38,13 @@ def _plans(window: Window, activation: Activation, x: Spec, device: Device) -> P
     return None
 
 
-def _plan(tile, shape, size, dtype, kernel, other, device, most=4, ahead=0, unroll=8, batch=3):
+def _plan(tile, shape, size, dtype, kernel, other, device, most=4, ahead=0, batch=3, prefetch=False, compute=1):
     arrays = tensor_cores.scratch(tile, size, dtype, kernel, other)
     blocks = min(most, shared_memory.blocks_that_fit(arrays, device.shared_memory))
     assert blocks
     *tiles, groups = tile.counts(shape)
     splits = max(1, min(math.prod(tiles), blocks * device.multiprocessors // groups))
-    return Plan(tile, splits, grid.Residency(blocks, device.multiprocessors), batch, ahead, unroll)
+    return Plan(tile, splits, grid.Residency(blocks, device.multiprocessors), batch, ahead, prefetch, compute)
 
 
 def _has_short_halo(window: Window) -> bool:

@@ -4,9 +4,9 @@ Summed over rows, the product of a chunk of targets with a chunk of sources has 
 columns. A tap's gradient is the sum of the pairs that lie its distance apart: a diagonal.
 """
 
-import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,8 +15,8 @@ from jaxdeform._mosaic import mma, registers, warp
 from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
-from jaxdeform._ops.depthwise_conv.bands import any_not_finite, reach
-from jaxdeform._ops.depthwise_conv.planes import Chunk, Planes, Region
+from jaxdeform._ops.depthwise_conv.bands import any_not_finite
+from jaxdeform._ops.depthwise_conv.planes import Chunk, Plane, Region
 from jaxdeform._ops.depthwise_conv.view import add_product
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, split_index, unravel
 
@@ -25,63 +25,62 @@ _QUAD = 4  # diagonals are summed so many at a time, and each lane of a quad kee
 
 def tap_gradients(
     source: Region,
-    sources: Planes,
+    sources: Plane,
     target: Region,
-    targets: Planes,
+    targets: Plane,
     channel: Array,
     add: Callable[[Array, Array, Array], None],
 ) -> None:
     """Calls `add(tap, sum, where)` so that one lane has each tap."""
-    strip, (height, width) = sources.tile.strip, sources.size
-    own = [targets.load_columns(channel, row) for row in range(strip)]
+    tile, (height, width) = sources.planes.tile, sources.planes.size
+    own = [targets.load_own(row, transposed=True) for row in range(tile.rows)]
     # A target that is not finite would make NaN with the zeros around the sources.
     probe = [registers.zeros(2)] * 2
-    for factor in itertools.chain(*own):
-        probe = mma.multiply(probe, factor, [registers.zeros(2, factor[0].dtype)] * 2)
+    for halves in own:
+        probe = mma.multiply(probe, halves, [registers.zeros(2, halves[0].dtype)])
     spoilt = any_not_finite(probe)
 
-    def add_rows(first: Index, count: int, rows: list[list[Chunk]]) -> list[list[Chunk]]:
+    def add_rows(first: Index, count: int, rows: list[Any]) -> list[Any]:
         parts = []
         for row in range(count):
-            rows = [*rows, sources.load_row(channel, first + (row + strip - 1), transposed=True)]
-            parts += _diagonals(_products(own, rows, reach(sources.size)), width)
+            rows = [*rows, sources.load_columns(first + (row + tile.rows - 1))]
+            parts += _diagonals(_products(rows, own)[: sources.planes.reach], width)
             rows = rows[1:]
         for i in range(0, len(parts), _QUAD):
             down, chunk = split_index(i + (warp.lane() & (_QUAD - 1)), cdiv(width, SIDE))
-            across = chunk * SIDE + ((mma.column() - mma.row()) & (SIDE - 1))
+            across = chunk * SIDE + ((mma.row() - mma.column()) & (SIDE - 1))
             where = (down < count) & (across < width) & (spoilt == 0)
             add((first + down) * width + across, _reduce_scatter(parts[i : i + _QUAD]), where)
         return rows
 
-    rows = [sources.load_row(channel, row, transposed=True) for row in range(strip - 1)]
-    whole, rest = divmod(height, _QUAD)
-    rows = unrolled(whole, lambda i, rows: add_rows(i * _QUAD, _QUAD, rows), rows)
-    add_rows(whole * _QUAD, rest, rows)
+    rows = [sources.load_columns(row) for row in range(tile.rows - 1)]
+    whole, rest = divmod(height, tile.rows)
+    rows = unrolled(whole, lambda i, rows: add_rows(i * tile.rows, tile.rows, rows), rows)
+    add_rows(whole * tile.rows, rest, rows)
 
     def redo(i: Array, _: None) -> None:
         tap = i * WARP + warp.lane()
-        found = _by_pixels(source, target, sources.tile.shape, *split_index(tap, width), channel)
+        found = _by_pixels(source, target, tile.shape, *split_index(tap, width), channel)
         add(tap, found, tap < height * width)
 
     loop(spoilt * cdiv(height * width, WARP), redo, None)
 
 
-def _products(targets: list[list[list[Array]]], sources: list[list[Chunk]], reach: int) -> list[Array]:
-    """For each `d`, the sum of `target.T @ source` over the chunks that lie `d` apart."""
-    sums = [[registers.zeros(2)] * 2] * (reach + 1)
-    for own, others in zip(targets, sources, strict=True):
-        for i, pair in enumerate(own):
-            for d, chunk in enumerate(others[2 * i :][: reach + 1]):
-                sums[d] = mma.multiply(sums[d], pair, chunk)
-    return [sums[d][0] + sums[d + 1][1] for d in range(reach)]
+def _products(sources: list[list[list[Array]]], targets: list[Chunk]) -> list[Array]:
+    """For each chunk within reach, `source.T @ target` summed over the strips and their rows."""
+    sums = [[registers.zeros(2)] * 2] * len(sources[0])
+    for pairs, own in zip(sources, targets, strict=True):
+        sums = [mma.multiply(total, pair, own) for total, pair in zip(sums, pairs, strict=True)]
+    return [product for pair in sums for product in pair]
 
 
 def _diagonals(products: list[Array], width: int) -> list[Array]:
-    """For each 8 taps, a lane's part of the sum of diagonal `(column - row) % 8`."""
+    """For each 8 taps, a lane's part of the sum of diagonal `(row - column) % 8`."""
     numbers = [registers.unpack(product) for product in [*products, registers.zeros(2)]]
+    below = [mma.row() >= mma.column() + k for k in (0, 1)]
     parts = []
     for near, far in zip(numbers[: cdiv(width, SIDE)], numbers[1:], strict=False):
-        even, odd = (jnp.where(mma.column() + k >= mma.row(), near[k], far[k]) for k in (0, 1))
+        even, odd = map(jnp.where, below, near, far)
         parts.append(even + warp.shuffle(odd, warp.lane() + _QUAD))
     return parts
 

@@ -12,6 +12,7 @@ has nothing in common but its cache.
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -127,3 +128,51 @@ def kernel_gradient(config: Config, window: Window, x: Array, dy: Array) -> Arra
     out = jax.ShapeDtypeStruct((splits, *window.size, features), jnp.float32)
     threads = splits * split_threads
     return grid.run(depthwise_kernel_gradient, (x, dy), out, threads=threads).sum(0)
+
+
+def both_gradients(
+    config: Config, window: Window, x: Array, kernel: Array, dy: Array
+) -> list[Array]:
+    """`dx` and the float32 `dkernel`, for a window of one segment with no stride or multiplier.
+
+    Both pair a pixel of `x` with the same pixels of `dy`, so a thread loads those once for both.
+    """
+    channels, width = x.shape[-1], config.width
+    tiling = Tiling.of(config, window, transposed=True)
+    vectors, tiles = channels // width, len(x) * math.prod(tiling.tiles)
+    split_tiles = cdiv(tiles, cdiv(config.gradient_threads, vectors))
+    splits, segment = cdiv(tiles, split_tiles), [0] * window.rank
+
+    def depthwise_both_gradients(thread: Array, x: Ref, kernel: Ref, dy: Ref, out: Any) -> None:
+        split, vector = split_index(thread, vectors)
+        tap_indices = tiling.indices([split] * window.rank, segment)[2]  # the same for any tile
+        taps = View(kernel, width, 0, tap_indices, vector)
+        weights = {tap: taps.load(tap) for tap in np.ndindex(window.size)}
+
+        def add_tile(i: Array, dkernel: Accumulators) -> Accumulators:
+            image, tile = tiling.unravel_tile(i * splits + split)
+            image = jnp.where(split < splits, image, len(x))
+            target_indices, source_indices, _ = tiling.indices(tile, segment)
+            sources = View(dy, width, image, source_indices, vector)
+            targets = [View(ref, width, image, target_indices, vector) for ref in (x, out[0])]
+            dkernel, load_target = dict(dkernel), functools.cache(targets[0].load)
+            dx = dict.fromkeys(np.ndindex(tiling.tile), registers.zeros(width))
+            for place, pairs in tiling.products():
+                values, exists = sources.load(place), sources.has(place)
+                for target, tap in pairs:
+                    dx[target] += values * weights[tap]
+                    dkernel[tap] = add_product(dkernel[tap], values, load_target(target), exists)
+            for target, values in dx.items():
+                targets[1].store(target, values)
+            return dkernel
+
+        dkernel = loop(split_tiles, add_tile, dict.fromkeys(weights, registers.zeros(width)))
+        partial = View(out[1], width, split, tap_indices, vector)
+        for tap, values in dkernel.items():
+            partial.store(tap, values)
+
+    partials = jax.ShapeDtypeStruct((splits, *window.size, channels), jnp.float32)
+    out = jax.ShapeDtypeStruct(x.shape, x.dtype), partials
+    operands = x, kernel.reshape(1, *window.size, channels), dy
+    dx, dkernel = grid.run(depthwise_both_gradients, operands, out, threads=splits * vectors)
+    return [dx, dkernel.sum(0)]

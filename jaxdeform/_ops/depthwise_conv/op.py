@@ -87,6 +87,8 @@ class DepthwiseConv(Op):
         dx = dkernel = dbias = None
         if plans := config.tensor_cores:
             dx, dkernel = tensor_cores.gradients(plans, self.window, wanted, x, kernel, dz)
+        elif config.both_gradients and all(wanted[:2]):
+            dx, dkernel = kernels.both_gradients(config.both_gradients, self.window, x, kernel, dz)
         else:
             if wanted[0]:
                 dx = kernels.correlate(config, self.window, dz, kernel, x.shape[-1], True)

@@ -1,56 +1,61 @@
 """A tile in shared memory with a plane for each channel, which is how tensor cores need it.
 
-A chunk is 8 pixels of a row, and one vector of a plane. A strip is a few rows. A matrix product
-takes the same row of each of a tile's 16 strips, so what a warp has loaded for one row of the
-window is what a strip's next row needs for another. The first 8 strips are the upper half of the
-product, and the rest the lower.
+A chunk is 8 pixels of a row, and one vector of a plane. A strip is a few chunks, one below another,
+and a tile is 16 strips. The 16 rows of a matrix product are the same row of each strip, so what a
+warp has loaded for one row of the window is what the strips' next row needs for another. The first
+8 strips are the upper half of the product, and the rest the lower.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._mosaic import mma, registers, shared_memory, warp
-from jaxdeform._mosaic.loops import loop, unrolled
+from jaxdeform._mosaic import memory, mma, registers, shared_memory, warp
+from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.sliding import Progression
 from jaxdeform._ops.depthwise_conv.view import View
-from jaxdeform._shapes.indexing import Index, Shape, cdiv, even_part, unravel
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, even_part, split_index, unravel
 
-Chunk = Sequence[Array]  # of all strips: the fragments of the upper half and of the lower
+STRIPS = 2 * SIDE
+Chunk = Sequence[Array]  # one of each strip: the fragments of the upper half and of the lower
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
     channels: int  # 8, 16 or 32
-    images: int  # 1, or one for each half
-    strip: int  # its rows: 1, 2 or 4
-    chunks: int  # in a row
+    strips: Shape  # along the images, the rows and the columns
+    rows: int  # of a strip
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.images, 2 * SIDE * self.strip // self.images, SIDE * self.chunks
+    def shape(self) -> Shape:
+        return self.strips[0], self.strips[1] * self.rows, self.strips[2] * SIDE
 
     def counts(self, shape: Shape) -> Shape:
         """The tiles along each axis of `(images, rows, columns, channels)`."""
         return tuple(map(cdiv, shape, (*self.shape, self.channels)))
 
+    def strip_start(self, strip: Array) -> tuple[Array, Array, Array]:
+        """The image, the row and the column."""
+        image, down, across = unravel(strip, self.strips)
+        return image, down * self.rows, across * SIDE
+
 
 class Region(NamedTuple):
-    """The part of an `(images, rows, columns, channels)` ref from a corner on, which may be outside."""
+    """An `(images, rows, columns, channels)` ref from a corner on, which may be outside it."""
 
     ref: Ref
-    image: Array
-    row: Array
-    column: Array
-    channel: Array
+    image: Index
+    row: Index
+    column: Index
+    channel: Index
 
     def view(self, width: int, place: Sequence[Index], exists: Any = True) -> View:
         """`width` channels, from the `place` that is so far from the corner along each axis."""
@@ -70,21 +75,37 @@ class Planes:
     ref: Ref = None
 
     @property
+    def reach(self) -> int:
+        """The chunks under the windows of one chunk."""
+        return cdiv(SIDE + self.size[1] - 1, SIDE)
+
+    @property
     def rows(self) -> int:
         return self.tile.shape[1] + self.size[0] - 1
 
     @property
     def chunks(self) -> int:
-        return cdiv(self.tile.shape[2] + self.size[1] - 1, SIDE)
+        return self.tile.strips[2] + self.reach - 1
+
+    @property
+    def passes(self) -> int:
+        """In each, a thread moves 8 channels of a chunk's pixels."""
+        return self._passes(self.rows, self.chunks)
 
     def array(self, dtype: DTypeLike) -> Any:
-        return shared_memory.array(self._index(self.tile.channels, 0, 0, 0), dtype, SIDE)
+        return shared_memory.array(self.tile.channels * self._plane_pitch + SIDE, dtype, SIDE)
 
     def read(self, region: Region, passes: Sequence[Index]) -> list[list[Array]]:
-        """In each pass a thread loads 8 channels of a chunk's pixels."""
         items = (self._item(self.rows, self.chunks, number) for number in passes)
         views = [region.view(SIDE, place, exists) for place, _, exists in items]
         return [[view.read((0, pixel)) for pixel in range(SIDE)] for view in views]
+
+    def prefetch(self, region: Region) -> None:
+        for number in range(self.passes):
+            (image, row, column, channel), _, exists = self._item(self.rows, self.chunks, number)
+            pixel = ((channel + region.channel) >> 3) & 7
+            view = region.view(SIDE, (image, row, column + pixel, channel), exists)
+            memory.prefetch(region.ref, view._start, view.has((0, 0)))
 
     def write(self, passes: Sequence[Index], loaded: list[list[Array]]) -> None:
         """Transposes what was `read`, in registers, and stores it in the planes."""
@@ -92,10 +113,6 @@ class Planes:
             _, index, exists = self._item(self.rows, self.chunks, number)
             for channel, chunk in enumerate(transpose(pixels)):
                 shared_memory.store(self.ref, index, chunk, exists, channel * self._plane_pitch)
-
-    @property
-    def passes(self) -> int:
-        return self._passes(self.rows, self.chunks)
 
     def fill(self, region: Region, batch: int, start: int = 0) -> None:
         if start == self.passes:
@@ -110,7 +127,7 @@ class Planes:
 
     def drain(self, region: Region) -> None:
         """The inverse of `fill`, without the halo."""
-        size = self.tile.shape[1], self.tile.chunks
+        size = self.tile.shape[1], self.tile.strips[2]
 
         def move(i: Index, _: None) -> None:
             place, index, exists = self._item(*size, i)
@@ -122,69 +139,90 @@ class Planes:
 
         unrolled(self._passes(*size), move, None)
 
-    def load_row(self, channel: Array, row: Index, transposed: bool = False) -> list[Chunk]:
-        """A row of every strip. Those past a strip's end are the next strips', or the halo's."""
-        chunks: list[Chunk] = []
-        index = self._load_index(channel, row)
-        for first in range(0, self.chunks, 2):
-            count = 2 * min(2, self.chunks - first)
-            fragments = mma.load(self.ref, index + first, count, transposed)
-            chunks += [fragments[i : i + 2] for i in range(0, count, 2)]
-        return chunks
+    def plane(self, channel: Array) -> "Plane":
+        def start(strip: Array) -> Array:
+            image, down, across = unravel(strip, self.tile.strips)
+            return self._index(channel, image, 0, across) + down * self._strip_pitch
 
-    def load_columns(self, channel: Array, row: Index) -> list[list[Array]]:
-        """The same, transposed, as the left factor of a product for every two chunks."""
-        half, chunk, strip = unravel(warp.lane(), (2, 2, SIDE))
-        index = self._index(channel, *self.strip_start(half, strip), chunk)
-        index += self._index(0, 0, row, 0)
-        return [mma.load(self.ref, index + first, 4, True) for first in range(0, self.chunks, 2)]
+        lane = warp.lane()
+        return Plane(
+            self,
+            straight=start(lane & (STRIPS - 1)) + (lane >> 4),
+            transposed=start((lane >> 4) * SIDE + (lane & (SIDE - 1))),
+            second=(lane >> 3) & 1,
+            own=[start(half * SIDE + mma.row()) for half in (0, 1)],
+        )
 
-    def load(self, channel: Array, row: Index, chunk: Index) -> Chunk:
-        return mma.load(self.ref, self._load_index(channel, row) + chunk, 2)
-
-    def store(self, channel: Array, row: Index, chunk: Index, values: Chunk) -> None:
-        for half, fragment in enumerate(values):
-            index = self._index(channel, *self.strip_start(half, mma.row()), chunk)
-            mma.store(self.ref, index + self._index(0, 0, row, 0), fragment)
-
-    def strip_start(self, half: Index, strip: Array) -> tuple[Index, Array]:
-        """The image and the row."""
-        if self.tile.images == 2:
-            return half, strip * self.tile.strip
-        return 0, (half * SIDE + strip) * self.tile.strip
-
-    def _load_index(self, channel: Array, row: Index) -> Array:
-        chunk, half, strip = unravel(warp.lane(), (2, 2, SIDE))
-        start = self._index(channel, *self.strip_start(half, strip), chunk)
-        return start + self._index(0, 0, row, 0)
+    def row_offset(self, row: Index) -> Index:
+        """Rows past a strip's end are the next strips', or the halo's."""
+        strip, row = (divmod if isinstance(row, int) else split_index)(row, self.tile.rows)
+        return strip * self._strip_pitch + row * self.chunks
 
     def _passes(self, rows: int, chunks: int) -> int:
-        return cdiv(self.tile.images * rows * chunks * self.tile.channels // SIDE, WARPGROUP)
+        return cdiv(self.tile.shape[0] * rows * chunks * self.tile.channels // SIDE, WARPGROUP)
 
     def _item(self, rows: int, chunks: int, number: Index) -> tuple[Sequence[Array], Array, Array]:
         """A thread's place in a pass, its index, and whether it has one."""
-        shape = self.tile.images, rows, chunks, self.tile.channels // SIDE
+        shape = self.tile.shape[0], rows, chunks, self.tile.channels // SIDE
         image, row, chunk, vector = unravel(number * WARPGROUP + registers.thread_index(), shape)
         index = self._index(vector * SIDE, image, row, chunk)
         return (image, row, chunk * SIDE, vector * SIDE), index, image < shape[0]
 
-    def _index(self, channel: Index, image: Index, row: Index, chunk: Index) -> Any:
-        strip, row = row >> (self.tile.strip.bit_length() - 1), row & (self.tile.strip - 1)
-        # The 8 threads of one access in `fill` share the banks out among their channels.
+    def _index(self, channel: Array, image: Array, row: Index, chunk: Array) -> Array:
+        # The 8 threads of one access in a pass share the banks out among their channels.
         skew = (channel >> 3) * (SIDE * SIDE // self.tile.channels)
-        plane = channel * self._plane_pitch + skew + image * (self._plane_pitch // self.tile.images)
-        return plane + strip * self._strip_pitch + row * self.chunks + chunk
+        plane = channel * self._plane_pitch + skew
+        return plane + image * self._image_pitch + self.row_offset(row) + chunk
 
     @property
     def _strip_pitch(self) -> int:
-        return self.tile.strip * self.chunks | 1  # odd, so a fragment's rows meet different banks
+        return _staggered(self.tile.rows * self.chunks, self.tile.strips[1:])
+
+    @property
+    def _image_pitch(self) -> int:
+        return _staggered(int(self.row_offset(self.rows - 1)) + self.chunks, self.tile.strips)
 
     @property
     def _plane_pitch(self) -> int:
-        strips, rows = divmod(self.rows - 1, self.tile.strip)
-        return self.tile.images * (strips * self._strip_pitch + (rows + 1) * self.chunks)
+        return self.tile.shape[0] * self._image_pitch
+
+
+@dataclasses.dataclass(frozen=True)
+class Plane:
+    """A warp's channel of the planes, with the indices that a lane gives for the strips' start."""
+
+    planes: Planes
+    straight: Array
+    transposed: Array
+    second: Array
+    own: Sequence[Array]
+
+    def load(self, row: Index) -> list[list[Array]]:
+        """The chunks within a row's reach, two to a product."""
+        index, reach = self.straight + self.planes.row_offset(row), self.planes.reach
+        counts = {first: 2 * min(2, reach - first) for first in range(0, reach, 2)}
+        return [mma.load(self.planes.ref, index + first, n) for first, n in counts.items()]
+
+    def load_columns(self, row: Index) -> list[list[Array]]:
+        """The same, with each two transposed. A chunk that is left over is paired with itself."""
+        index, reach = self.transposed + self.planes.row_offset(row), self.planes.reach
+        chunks = [d + self.second if d + 1 < reach else d for d in range(0, reach, 2)]
+        return [mma.load(self.planes.ref, index + chunk, 4, True) for chunk in chunks]
+
+    def load_own(self, row: Index, transposed: bool = False) -> Chunk:
+        return mma.load(self.planes.ref, self.straight + self.planes.row_offset(row), 2, transposed)
+
+    def store(self, row: Index, values: Chunk) -> None:
+        for index, fragment in zip(self.own, values, strict=True):
+            mma.store(self.planes.ref, index + self.planes.row_offset(row), fragment)
 
 
 def transpose(vectors: Sequence[Array]) -> list[Array]:
     """Of the matrix whose rows are a thread's vectors."""
     return [registers.pack(column) for column in zip(*map(registers.unpack, vectors), strict=True)]
+
+
+def _staggered(length: int, strips: Shape) -> int:
+    """A pitch for the first of these axes, at which a fragment's 8 strips meet different banks."""
+    inner = math.prod(strips[1:])
+    return length if inner >= SIDE or strips[0] == 1 else length + (inner - length) % (2 * inner)

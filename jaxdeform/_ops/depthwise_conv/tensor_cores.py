@@ -32,7 +32,6 @@ from jaxdeform._ops.depthwise_conv.planes import Chunk, Planes, Region, Tile
 from jaxdeform._shapes.indexing import Index, Shape, ravel, split_index, unravel
 from jaxdeform._shapes.window import Window
 
-COMPUTE = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,8 @@ class Plan:
     residency: grid.Residency
     batch: int  # the chunks that a thread loads before it waits for any
     ahead: int = 0
-    unroll: int = 8
+    prefetch: bool = False
+    compute: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,20 +132,20 @@ def _run(
                     memory.store(out["taps"], index, value, where=exists & where & (i == 0))
                     memory.atomic_add(out["taps"], index, value, exists & where & (i > 0))
 
-                def finish(row: Index, chunk: Index, sums: Chunk) -> None:
+                def finish(row: Index, sums: Chunk) -> None:
                     if epilogue:
-                        dy = [None] * 2 if other is None else others.load(channel, row, chunk)
+                        dy = [None] * 2 if other is None else beside.load_own(row)
                         sums = [epilogue.apply(z, bias, d) for z, d in zip(sums, dy, strict=True)]
-                    sources.store(channel, row, chunk, sums)
+                    plane.store(row, sums)
 
-                bias = None
+                plane, beside, bias = sources.plane(channel), others.plane(channel), None
                 if epilogue and epilogue.bias is not None:
                     bias = memory.load(epilogue.bias, first + channel, where=exists)
                     bias = registers.pack([bias] * 2)
                 if "taps" in out:
-                    diagonals.tap_gradients(halo, sources, own, others, channel, add)
+                    diagonals.tap_gradients(halo, plane, own, beside, channel, add)
                 if "targets" in out:
-                    bands.correlate(halo, sources, taps, channel, plan.unroll, finish)
+                    bands.correlate(halo, plane, taps, channel, finish)
 
             if other is not None:
                 mine = others.read(own, range(others.passes))
@@ -154,8 +154,13 @@ def _run(
             if other is not None:
                 others.write(range(others.passes), mine)
             loaded = sources.read(regions(i + 1)[0], ahead)
+            if plan.prefetch:
+                sources.prefetch(regions(i + 1)[0])
+                if other is not None:
+                    others.prefetch(regions(i + 1)[1])
             shared_memory.barrier()
-            loop(tile.channels // warp.IN_A_WARPGROUP * COMPUTE, run_channel, None)
+            if plan.compute:
+                loop(tile.channels // warp.IN_A_WARPGROUP * plan.compute, run_channel, None)
             if "targets" in out:
                 shared_memory.barrier()
                 sources.drain(own._replace(ref=out["targets"]))

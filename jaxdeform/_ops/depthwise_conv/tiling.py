@@ -21,6 +21,7 @@ class Config:
     skip_padding_above: int  # segments along the first axis
     gradient_threads: int
     fused_backward: bool  # whether one kernel gives all the gradients through an activation
+    both_gradients: "Config | None"
     tensor_cores: Plans | None  # in place of all the above
 
 
