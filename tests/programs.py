@@ -69,9 +69,9 @@ def roi(dtype, sizes, channels, **options):
     return call(pool, routes.ROI, dtype, boxes=(2, 50, 4), **maps)
 
 
-def depthwise(dtype, x, size, multiplier=1, **options):
+def depthwise(dtype, x, size, multiplier=1, route=DEPTHWISE, **options):
     kernel = *size, 1, multiplier * x[-1]
-    return call(jd.depthwise_conv, DEPTHWISE, dtype, options, x=x, kernel=kernel)
+    return call(jd.depthwise_conv, route, dtype, options, x=x, kernel=kernel)
 
 
 def activated(route, dtype, x, size, activation, multiplier=1, **options):
@@ -124,17 +124,20 @@ PROGRAMS = {
     "roi_align": roi(bf16, [(40, 67), (20, 34), (10, 17), (5, 9)], 256, sampling_ratio=2),
     "roi_align-float32": roi(f32, [(21, 30)], 200),
     "roi_align-odd": roi(f16, [(9, 7), (1, 1)], 3, aligned=False),
-    "depthwise-3x3": depthwise(bf16, (2, 20, 20, 8), (3, 3)),
+    "depthwise-3x3": depthwise(bf16, (2, 20, 20, 8), (3, 3), route=routes.DEPTHWISE_BOTH),
     "depthwise-dilated": depthwise(f32, (2, 20, 20, 8), (3, 3), kernel_dilation=3),
-    "depthwise-5x5": depthwise(f16, (2, 9, 9, 8), (5, 5)),
+    "depthwise-5x5": depthwise(f16, (2, 9, 9, 6), (5, 5)),
     "depthwise-7x7": depthwise(bf16, (2, 14, 14, 8), (7, 7), strides=2),
     "depthwise-1-d": depthwise(f32, (2, 99, 7), (5,), multiplier=2),
+    "depthwise-banded": depthwise(bf16, (64, 28, 28, 80), (9, 9), route=routes.DEPTHWISE_BANDED),
+    "depthwise-31x31": depthwise(f16, (8, 56, 56, 64), (31, 31), route=routes.DEPTHWISE_BANDED),
+    "depthwise-63-silu": activated(routes.DEPTHWISE_BANDED, bf16, (8, 999, 40), (63,), "silu"),
     "depthwise-causal-silu": activated(
         DEPTHWISE_FUSED, bf16, (8, 4096, 4096), (4,), "silu", padding="CAUSAL"
     ),
     "depthwise-8-silu": activated(DEPTHWISE_FUSED, f32, (2, 7, 8), (8,), "silu"),
     "depthwise-odd-relu": activated(DEPTHWISE_FUSED, f16, (2, 9, 7), (3,), "relu"),
-    "depthwise-3x3-silu": activated(DEPTHWISE, bf16, (2, 24, 24, 8), (3, 3), "silu"),
+    "depthwise-3x3-silu": activated(routes.DEPTHWISE_BOTH, bf16, (2, 24, 24, 8), (3, 3), "silu"),
     "depthwise-7x7-relu": activated(DEPTHWISE, f32, (2, 28, 28, 3), (7, 7), "relu", multiplier=2),
     "normalize": call(jd.normalize, routes.SHORT_ROWS, bf16, {"return_norm": True}, x=(3, 2048)),
     "normalize-long": call(jd.normalize, routes.LONG_ROWS, f32, {"ord": 1}, x=(3, 100_001)),

@@ -20,6 +20,7 @@ BINS = ONE_BIN | {"sum_seams"}
 TO_MAPS = {"weigh_tiles", "sum_extra_boxes", "sum_boxes_on_tiles"}
 ROI = {"pool_bins", "bin_gradients"} | TO_MAPS
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
+DEPTHWISE_BOTH = {"depthwise_correlate", "depthwise_both_gradients"}
 DEPTHWISE_FUSED = {"depthwise_correlate", "depthwise_fused_backward"}
 DEPTHWISE_BANDED = {"depthwise_on_tensor_cores"}
 SHORT_ROWS = {"finish_rows"}

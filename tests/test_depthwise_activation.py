@@ -39,7 +39,7 @@ from tests.harness import (
     torch_oracle,
     with_gradients,
 )
-from tests.routes import DEPTHWISE, DEPTHWISE_FUSED, changed, on, selected
+from tests.routes import DEPTHWISE_FUSED, changed, on, selected
 from tests.test_depthwise_conv import Depthwise
 
 
@@ -55,7 +55,7 @@ class Activated(Depthwise):
 
     @property
     def route(self):
-        return DEPTHWISE_FUSED if self.fused else DEPTHWISE
+        return DEPTHWISE_FUSED if self.fused else super().route
 
     def oracle(self):
         return functools.partial(reference.activated, super().oracle(), self.activation)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._shapes.window import Window
@@ -24,6 +24,7 @@ from tests.harness import (
 )
 from tests.routes import (
     DEPTHWISE,
+    DEPTHWISE_BOTH,
     changed,
     on,
 )
@@ -31,6 +32,13 @@ from tests.routes import (
 
 class Depthwise(Conv):
     """`features` is the channel multiplier."""
+
+    @property
+    def route(self):
+        """In registers, with both gradients wanted."""
+        steps = {*self.geometry["strides"], *self.geometry["dilation"], self.features}
+        short = max(self.size) <= {1: 8, 2: 3, 3: 0}[len(self.size)]
+        return DEPTHWISE_BOTH if short and steps == {1} else DEPTHWISE
 
     def function(self, implementation):
         return functools.partial(jd.depthwise_conv, **self.options, implementation=implementation)
@@ -58,9 +66,9 @@ SMALL = {
 
 LARGE = {
     "3x3": Depthwise((9, 57, 55, 144), (3, 3), 1, dtype=bf16),
-    "5x5": Depthwise((7, 29, 37, 112), (5, 5), 1, dtype=bf16),
+    "5x5": Depthwise((7, 29, 37, 110), (5, 5), 1, dtype=bf16),
     "strided": Depthwise((5, 112, 111, 40), (5, 5), 1, (2, 2), dtype=f16),
-    "31x31": Depthwise((2, 25, 42, 16), (31, 31), 1, dtype=bf16),
+    "31x31": Depthwise((2, 25, 42, 12), (31, 31), 1, dtype=bf16),
     "long": Depthwise((3, 3001, 7), (101,), 2),
     "3-d": Depthwise((2, 9, 17, 19, 24), (3, 7, 7), 1, dilation=(2, 1, 2)),
 }
@@ -68,7 +76,7 @@ LARGE = {
 
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    route = on(implementation, DEPTHWISE)
+    route = on(implementation, case.route)
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
@@ -76,7 +84,7 @@ def test_matches_the_loop(case, implementation):
 def test_any_geometry_matches_the_loop(window, channels, multiplier, implementation):
     image, size, *geometry = window
     case = Depthwise((2, *image, channels), size, multiplier, *geometry)
-    route = on(implementation, DEPTHWISE)
+    route = on(implementation, case.route)
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
@@ -91,10 +99,33 @@ def test_covers_are_the_inverse_of_positions(size, stride, dilation, low):
     assert sorted(f for f in found if tuple(f[1:]) in real) == sorted(want)
 
 
-def test_a_thread_sums_many_tiles(kernels):
-    case = Depthwise((5, 33, 3), (2,), 1)
-    few_threads = changed(case.function(None), case.arrays(), gradient_threads=4)
-    check(case.function(few_threads), case.oracle(), case.arrays(), route=DEPTHWISE)
+@pytest.mark.parametrize("route", [DEPTHWISE, DEPTHWISE_BOTH], ids=["apart", "both"])
+def test_a_thread_sums_many_tiles(route, kernels):
+    case, both = Depthwise((5, 33, 3), (2,), 1), (8,) if route == DEPTHWISE_BOTH else None
+    few = changed(case.function(None), case.arrays(), gradient_threads=4, both_gradients=both)
+    check(case.function(few), case.oracle(), case.arrays(), route=route)
+
+
+@pytest.mark.thorough
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(st.data(), st.integers(1, 2), st.integers(1, 6))
+def test_one_kernel_gives_both_gradients_of_any_short_window(kernels, data, rank, channels):
+    axes = [st.integers(5, 19), st.integers(1, 8 if rank == 1 else 3), *[st.integers(-1, 9)] * 2]
+    image, size, low, high = zip(*(map(data.draw, axes) for _ in range(rank)), strict=True)
+    high = [max(h, s - n - lo) for n, s, lo, h in zip(image, size, low, high, strict=True)]
+    case = Depthwise((3, *image, channels), size, 1, padding=tuple(zip(low, high, strict=True)))
+    check(case.function(kernels), case.oracle(), case.arrays(), route=DEPTHWISE_BOTH)
+
+
+@pytest.mark.thorough
+def test_both_gradients_leave_out_a_nan_that_a_tap_never_reads(kernels):
+    case = Depthwise((1, 6, 7, 2), (3, 3), 1)
+    arrays, cotangent = case.arrays(), normal(3, case.x)
+    arrays["x"][0, 0, 0, 0] = arrays["x"][0, -1, 3, 1] = np.nan
+    _, got = with_gradients(case.function(kernels))(arrays, cotangent)
+    _, want = case.oracle()(arrays, cotangent)
+    assert np.isnan(want["kernel"]).sum() == 4 + 6
+    assert_allclose(got["kernel"], want["kernel"], atol=1e-5)
 
 
 def test_an_infinity_reaches_only_its_own_windows(kernels):
@@ -137,4 +168,4 @@ def test_matches_torch(implementation):
 @needs_gpu
 @cases(LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
-    check_large(case.function(None), case.arrays(), kernels, DEPTHWISE)
+    check_large(case.function(None), case.arrays(), kernels, case.route)

@@ -64,10 +64,13 @@ def load(
     return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, width)
 
 
-def prefetch(ref: Ref, index: Array, where: Array) -> None:
+def prefetch(ref: Ref, index: Array, width: int, *, offset: int = 0, where: Array) -> None:
+    """Starts to bring the line that `load` would read into the L2 cache. None waits for it."""
+
     def emit(ref: ir.Value, index: ir.Value, where: ir.Value) -> None:
-        (access,) = ptx.Access.all(ref, index, 0, ir.VectorType.get((4,), ptx.integer(32)))
-        ptx.run("@$1 prefetch.global.L2 [$0];", access.address, *ptx.elements(where))
+        register = ir.VectorType.get((width,), ir.MemRefType(ref.type).element_type)
+        address = ptx.Access.all(ref, index, offset, register)[0].address
+        ptx.run("@$1 prefetch.global.L2 [$0];", address, *ptx.elements(where))
 
     ptx.per_thread(emit, (ptx.Input(ref), index, where))
 

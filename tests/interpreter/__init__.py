@@ -45,7 +45,10 @@ def store(ref, *args, **kwargs):
 
 _MEANINGS = {
     grid: (kernel, kernel_in_place),
-    memory: (load, store, lockstep.atomic_or, lockstep.atomic_add, lockstep.fetch_add),
+    memory: (
+        *(load, store, lockstep.prefetch),
+        *(lockstep.atomic_or, lockstep.atomic_add, lockstep.fetch_add),
+    ),
     mma: (fragments.load, fragments.store, fragments.multiply),
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),

@@ -73,6 +73,11 @@ def load(ref, index, width=None, *, offset=0, where=None, prefetch=True):
     return access_p.bind(index, where, function=function, types=types)[0]
 
 
+def prefetch(ref, index, width, *, offset=0, where):
+    """Changes nothing, but may not stray either."""
+    load(ref, index, width, offset=offset, where=where)
+
+
 def store(ref, index, values, *, offset=0, where=None, streaming=False):
     where = index >= 0 if where is None else where
     _write(np.ndarray.__setitem__, ref, index, offset, values.astype(ref.dtype), where)

@@ -1,7 +1,8 @@
 """A warp's correlation of one channel of a tile, as products with banded matrices.
 
 For a row `w` of the window, a chunk of targets is the sum over `d` of the source chunk `d` further
-on, times the 8x8 matrix `band[d][i, j] = w[8 * d + i - j]`, which is zero off the window.
+on, times the 8x8 matrix `band[d][i, j] = w[8 * d + i - j]`, which is zero off the window. Most
+of a band is zeros, but tensor cores multiply many times faster than threads do.
 """
 
 import dataclasses
@@ -19,12 +20,21 @@ from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.planes import Chunk, Plane, Region, Tile, transpose
-from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, total, unravel, within
+from jaxdeform._shapes.indexing import (
+    Index,
+    Shape,
+    cdiv,
+    ravel,
+    split_index,
+    total,
+    unravel,
+    within,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Bands:
-    """A block's taps in shared memory, each paired with the one before, as a lane needs them."""
+    """A block's taps in shared memory, in pairs of neighbours, as a lane needs them."""
 
     channels: int
     size: Shape
@@ -34,6 +44,7 @@ class Bands:
         return shared_memory.array(math.prod(self._shape), dtype, 2)
 
     def fill(self, kernel: Region, flipped: bool) -> None:
+        """Pair `k` of a row is its taps `k - 1` and `k`, with zeros past either end."""
         channels, rows, pairs = self._shape
 
         def move(i: Index, _: None) -> None:
@@ -46,12 +57,16 @@ class Bands:
                 index = ravel((vector * SIDE + k, row, pair), self._shape)
                 shared_memory.store(self.ref, index, values, row < rows)
 
-        unrolled(cdiv(rows * pairs * channels // SIDE, WARPGROUP), move, None)
+        unrolled(cdiv(rows * pairs * channels // SIDE, WARPGROUP), move, None, unroll=4)
 
     def load(self, channel: Array, row: Index, reach: int) -> list[Array]:
-        """Each `band[d]`, transposed."""
+        """Each `band[d]`, transposed. A lane's pairs lie 8 taps apart, and it loads no others."""
         diagonal = mma.column() - mma.row()
-        return [self.pair(channel, row, diagonal, SIDE * d) for d in range(reach)]
+        late = diagonal < -1  # whose pair in `band[0]` lies before the window
+        tap, zero = jnp.where(late, diagonal + SIDE, diagonal), registers.zeros(2, self.ref.dtype)
+        pairs = [self.pair(channel, row, tap, d) for d in range(0, self._shape[2], SIDE)]
+        pairs = [zero, *pairs, zero]
+        return [registers.where(late, pairs[d], pairs[d + 1]) for d in range(reach)]
 
     def pair(self, channel: Array, row: Index, tap: Array, offset: int = 0) -> Array:
         """Tap `tap + offset` and the next."""

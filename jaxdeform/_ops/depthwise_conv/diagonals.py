@@ -4,6 +4,7 @@ Summed over rows, the product of a chunk of targets with a chunk of sources has 
 columns. A tap's gradient is the sum of the pairs that lie its distance apart: a diagonal.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -79,7 +80,7 @@ def _diagonals(products: list[Array], width: int) -> list[Array]:
     numbers = [registers.unpack(product) for product in [*products, registers.zeros(2)]]
     below = [mma.row() >= mma.column() + k for k in (0, 1)]
     parts = []
-    for near, far in zip(numbers[: cdiv(width, SIDE)], numbers[1:], strict=False):
+    for near, far in itertools.pairwise(numbers[: cdiv(width, SIDE) + 1]):
         even, odd = map(jnp.where, below, near, far)
         parts.append(even + warp.shuffle(odd, warp.lane() + _QUAD))
     return parts

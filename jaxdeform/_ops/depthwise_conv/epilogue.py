@@ -36,7 +36,7 @@ class Epilogue:
         width = next(iter(sums.values())).shape[1]
         bias = None if self.bias is None else memory.load(self.bias, vector, width)
         dy = None if self.dy is None else targets(self.dy)
-        return {place: self.apply(z, bias, dy and dy.read(place)) for place, z in sums.items()}
+        return {at: self.apply(z, bias, dy.read(at) if dy else None) for at, z in sums.items()}
 
     def apply(self, sums: Array, bias: Array | None, dy: Array | None) -> Array:
         """The same, for a thread that has loaded what it needs."""

@@ -6,10 +6,11 @@
 
 A thread owns a few channels of a tile of pixels. It loads each source pixel once, and adds it to
 every accumulator that needs it. For the kernel's gradient it owns those channels of a segment of
-the taps, over one split of the tiles. Neighbouring threads own neighbouring channels, and a block
-has nothing in common but its cache.
+the taps, over one split of the tiles; `both_gradients` writes those tiles of `dx` as it goes.
+Neighbouring threads own neighbouring channels, and a block has nothing in common but its cache.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -137,9 +138,11 @@ def both_gradients(
 
     Both pair a pixel of `x` with the same pixels of `dy`, so a thread loads those once for both.
     """
-    channels, width = x.shape[-1], config.width
+    (images, *_, channels), width = x.shape, config.width
+    assert config.both_gradients
+    config = dataclasses.replace(config, targets=config.both_gradients)
     tiling = Tiling.of(config, window, transposed=True)
-    vectors, tiles = channels // width, len(x) * math.prod(tiling.tiles)
+    vectors, tiles = channels // width, images * math.prod(tiling.tiles)
     split_tiles = cdiv(tiles, cdiv(config.gradient_threads, vectors))
     splits, segment = cdiv(tiles, split_tiles), [0] * window.rank
 
@@ -151,7 +154,7 @@ def both_gradients(
 
         def add_tile(i: Array, dkernel: Accumulators) -> Accumulators:
             image, tile = tiling.unravel_tile(i * splits + split)
-            image = jnp.where(split < splits, image, len(x))
+            image = jnp.where(split < splits, image, images)
             target_indices, source_indices, _ = tiling.indices(tile, segment)
             sources = View(dy, width, image, source_indices, vector)
             targets = [View(ref, width, image, target_indices, vector) for ref in (x, out[0])]

@@ -62,7 +62,7 @@ class DepthwiseConv(Op):
         return jax.checkpoint(either)(*operands)
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
-        return select(self.window, self.activation, *operands[:2], device)
+        return select(self.window, self.activation, operands[0], operands[1], wanted, device)
 
     def forward(
         self, config: Config, x: Array, kernel: Array, bias: Array | None = None
@@ -85,10 +85,10 @@ class DepthwiseConv(Op):
                 return fused_backward.gradients(config, self.window, wanted, x, kernel, epilogue)
             dz = self._correlate(config, x, kernel, epilogue).reshape(dy.shape)
         dx = dkernel = dbias = None
-        if plans := config.tensor_cores:
-            dx, dkernel = tensor_cores.gradients(plans, self.window, wanted, x, kernel, dz)
-        elif config.both_gradients and all(wanted[:2]):
-            dx, dkernel = kernels.both_gradients(config.both_gradients, self.window, x, kernel, dz)
+        if plan := config.backward:
+            dx, dkernel = tensor_cores.gradients(plan, self.window, wanted, x, kernel, dz)
+        elif config.both_gradients:
+            dx, dkernel = kernels.both_gradients(config, self.window, x, kernel, dz)
         else:
             if wanted[0]:
                 dx = kernels.correlate(config, self.window, dz, kernel, x.shape[-1], True)
@@ -101,6 +101,6 @@ class DepthwiseConv(Op):
     def _correlate(
         self, config: Config, x: Array, kernel: Array, epilogue: Epilogue | None
     ) -> Array:
-        if config.tensor_cores:
-            return tensor_cores.correlate(config.tensor_cores, self.window, x, kernel, epilogue)
+        if config.forward:
+            return tensor_cores.correlate(config.forward, self.window, x, kernel, epilogue)
         return kernels.correlate(config, self.window, x, kernel, x.shape[-1], False, epilogue)

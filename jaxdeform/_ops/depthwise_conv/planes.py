@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._mosaic import memory, mma, registers, shared_memory, warp
+from jaxdeform._mosaic import mma, registers, shared_memory, warp
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
@@ -30,7 +30,7 @@ Chunk = Sequence[Array]  # one of each strip: the fragments of the upper half an
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    channels: int  # 8, 16 or 32
+    channels: int  # a power of two from 8 to 64
     strips: Shape  # along the images, the rows and the columns
     rows: int  # of a strip
 
@@ -95,38 +95,26 @@ class Planes:
     def array(self, dtype: DTypeLike) -> Any:
         return shared_memory.array(self.tile.channels * self._plane_pitch + SIDE, dtype, SIDE)
 
-    def read(self, region: Region, passes: Sequence[Index]) -> list[list[Array]]:
-        items = (self._item(self.rows, self.chunks, number) for number in passes)
-        views = [region.view(SIDE, place, exists) for place, _, exists in items]
-        return [[view.read((0, pixel)) for pixel in range(SIDE)] for view in views]
+    def read(self, region: Region, number: int) -> list[Array]:
+        """A thread's pixels in a pass."""
+        place, _, exists = self._item(self.rows, self.chunks, number)
+        view = region.view(SIDE, place, exists)
+        return [view.read((0, pixel)) for pixel in range(SIDE)]
 
-    def prefetch(self, region: Region) -> None:
-        for number in range(self.passes):
-            (image, row, column, channel), _, exists = self._item(self.rows, self.chunks, number)
-            pixel = ((channel + region.channel) >> 3) & 7
-            view = region.view(SIDE, (image, row, column + pixel, channel), exists)
-            memory.prefetch(region.ref, view._start, view.has((0, 0)))
-
-    def write(self, passes: Sequence[Index], loaded: list[list[Array]]) -> None:
+    def write(self, number: int, pixels: list[Array]) -> None:
         """Transposes what was `read`, in registers, and stores it in the planes."""
-        for number, pixels in zip(passes, loaded, strict=True):
-            _, index, exists = self._item(self.rows, self.chunks, number)
-            for channel, chunk in enumerate(transpose(pixels)):
-                shared_memory.store(self.ref, index, chunk, exists, channel * self._plane_pitch)
+        _, index, exists = self._item(self.rows, self.chunks, number)
+        for channel, chunk in enumerate(transpose(pixels)):
+            shared_memory.store(self.ref, index, chunk, exists, channel * self._plane_pitch)
 
-    def fill(self, region: Region, batch: int, start: int = 0) -> None:
-        if start == self.passes:
-            return
-        batch = even_part(self.passes - start, batch)
-
-        def move(i: Index, _: None) -> None:
-            passes = [start + i * batch + k for k in range(batch)]
-            self.write(passes, self.read(region, passes))
-
-        unrolled(cdiv(self.passes - start, batch), move, None)
+    def prefetch(self, region: Region, number: int) -> None:
+        """Eight threads, of this block and others, share a pixel's cache line. Each takes one."""
+        (image, row, column, channel), _, exists = self._item(self.rows, self.chunks, number)
+        pixel = ((channel + region.channel) >> 3) & (SIDE - 1)
+        region.view(SIDE, (image, row, column + pixel, channel), exists).prefetch((0, 0))
 
     def drain(self, region: Region) -> None:
-        """The inverse of `fill`, without the halo."""
+        """The inverse of `fill`, for the tile without its halo."""
         size = self.tile.shape[1], self.tile.strips[2]
 
         def move(i: Index, _: None) -> None:
@@ -155,8 +143,9 @@ class Planes:
 
     def row_offset(self, row: Index) -> Index:
         """Rows past a strip's end are the next strips', or the halo's."""
-        strip, row = (divmod if isinstance(row, int) else split_index)(row, self.tile.rows)
-        return strip * self._strip_pitch + row * self.chunks
+        rows = self.tile.rows
+        strip = row // rows if isinstance(row, int) else split_index(row, rows)[0]
+        return row * self.chunks + strip * (self._strip_pitch - rows * self.chunks)
 
     def _passes(self, rows: int, chunks: int) -> int:
         return cdiv(self.tile.shape[0] * rows * chunks * self.tile.channels // SIDE, WARPGROUP)
@@ -192,10 +181,10 @@ class Plane:
     """A warp's channel of the planes, with the indices that a lane gives for the strips' start."""
 
     planes: Planes
-    straight: Array
-    transposed: Array
-    second: Array
-    own: Sequence[Array]
+    straight: Array  # for both halves of a chunk, and then of the next
+    transposed: Array  # for the upper half twice, and then the lower
+    second: Array  # 1 in the lanes of each repeat, which may so load the next chunk
+    own: Sequence[Array]  # for this lane's row of each half
 
     def load(self, row: Index) -> list[list[Array]]:
         """The chunks within a row's reach, two to a product."""
@@ -215,6 +204,23 @@ class Plane:
     def store(self, row: Index, values: Chunk) -> None:
         for index, fragment in zip(self.own, values, strict=True):
             mma.store(self.planes.ref, index + self.planes.row_offset(row), fragment)
+
+
+def fill(inputs: Sequence[tuple[Planes, Region]], batch: int) -> None:
+    """Copies each region to its planes. A `batch` of passes waits for memory together."""
+    passes = [(planes, region, n) for planes, region in inputs for n in range(planes.passes)]
+    batch = even_part(len(passes), batch)
+    for some in (passes[first : first + batch] for first in range(0, len(passes), batch)):
+        loaded = [planes.read(region, number) for planes, region, number in some]
+        for (planes, _, number), pixels in zip(some, loaded, strict=True):
+            planes.write(number, pixels)
+
+
+def prefetch(inputs: Sequence[tuple[Planes, Region]]) -> None:
+    """Starts to bring what `fill` will read into the L2 cache."""
+    for planes, region in inputs:
+        for number in range(planes.passes):
+            planes.prefetch(region, number)
 
 
 def transpose(vectors: Sequence[Array]) -> list[Array]:

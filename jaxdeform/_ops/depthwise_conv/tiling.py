@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdeform._ops.depthwise_conv.sliding import Progression, Slide
-from jaxdeform._ops.depthwise_conv.tensor_cores import Plans
+from jaxdeform._ops.depthwise_conv.tensor_cores import Plan
 from jaxdeform._shapes.indexing import Index, Shape, unravel
 from jaxdeform._shapes.window import Window
 
@@ -21,8 +21,10 @@ class Config:
     skip_padding_above: int  # segments along the first axis
     gradient_threads: int
     fused_backward: bool  # whether one kernel gives all the gradients through an activation
-    both_gradients: "Config | None"
-    tensor_cores: Plans | None  # in place of all the above
+    both_gradients: Shape | None  # `targets` for one kernel that gives `dx` and `dkernel`
+    # Each pass on tensor cores, in place of all the above.
+    forward: Plan | None
+    backward: Plan | None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,6 +47,9 @@ class View:
         """In float32."""
         return registers.widen(self.read(place))
 
+    def prefetch(self, place: Shape) -> None:
+        memory.prefetch(self._ref, self._start, self._width, **self._at(place))
+
     def store(self, place: Shape, values: Array) -> None:
         memory.store(self._ref, self._start, values, **self._at(place))
 
