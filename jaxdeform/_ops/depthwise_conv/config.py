@@ -51,7 +51,7 @@ def select(
     width, targets, taps = _tile(window)
     plain = features == channels and max(*window.strides, *window.dilation) == 1
     forward = backward = None
-    vectors = x.dtype.itemsize == 2 and channels % SIDE == 0  # as the planes are filled with
+    vectors = x.dtype.itemsize == 2 and channels % SIDE == 0  # tiles move 8 channels at a time
     # Up to 16 taps, tiles in registers are bound by memory already.
     if plain and window.taps > 16 and window.rank <= 2 and vectors:
         size, y = in_2d(window.size, 2), in_2d((images, *window.output, channels))
@@ -78,11 +78,11 @@ def select(
 def _tile_for_both(window: Window) -> Shape | None:
     """One kernel for both gradients moves three arrays, where two kernels move four.
 
-    That pays while they are bound by memory. A thread holds its pixels of `x` beside those of `dx`,
-    and so has half of the forward pass's tile.
+    That pays while they are bound by memory, and not under dilation. A thread holds its pixels of
+    `x` beside those of `dx`, so in 2-D it has half of the forward pass's tile.
     """
     if window.rank == 1:
-        return (8,) if window.taps <= 8 else None
+        return (16,) if window.taps <= 8 else None
     return (4, 4) if window.rank == 2 and max(window.size) <= 3 else None
 
 
@@ -122,7 +122,7 @@ def _on_tensor_cores(work: _Work, device: Device) -> Plan | None:
     """The fastest plan, unless tiles in registers would do nearly as well."""
     cycles = {plan: _cycles(work, plan, device) for plan in _plans(work, device)}
     best = min(cycles, key=cycles.__getitem__, default=None)
-    # No plan beats the time that its arrays take to come and go.
+    # No plan beats the memory's bandwidth, of about 11 bytes a cycle for each multiprocessor.
     floor = 0.18 * (1 + work.targets + work.taps) * math.prod(work.shape) / device.multiprocessors
     wins = best and max(cycles[best], floor) * _MARGIN < _cycles_in_registers(work, device)
     return best if wins else None
@@ -157,6 +157,8 @@ def _cycles(work: _Work, plan: Plan, device: Device) -> float:
     axes = zip(work.shape, counts, halo, tile.shape, strict=False)
     sources = math.prod(min(n, (n + (count - 1) * (a - b)) / count) for n, count, a, b in axes)
     requests = sources + results * math.prod(work.shape[:-1]) / tiles
+    if work.shape[-1] % 16:  # every other pixel straddles the sectors of memory
+        requests *= 1.35
     # Loads in flight need the L1 cache, which has what shared memory leaves.
     roomy = shared_memory.blocks_that_fit(work.scratch(tile), device.shared_memory * 3 // 4)
     transposed = tile.channels * (math.prod(halo) + results * math.prod(tile.shape)) / SIDE**2
