@@ -20,16 +20,7 @@ from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.planes import Chunk, Plane, Region, Tile, transpose
-from jaxdeform._shapes.indexing import (
-    Index,
-    Shape,
-    cdiv,
-    ravel,
-    split_index,
-    total,
-    unravel,
-    within,
-)
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, unravel, within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +107,7 @@ def correlate(
 
 def any_not_finite(fragments: Sequence[Array]) -> Array:
     """1 for a whole warp if the sum is not finite in some even column, and else 0."""
-    finite = jnp.abs(registers.unpack(total(fragments))[0]) < jnp.inf
+    finite = jnp.abs(registers.unpack(sum(fragments[1:], fragments[0]))[0]) < jnp.inf
     return warp.reduce_max((~finite).astype(jnp.int32))
 
 

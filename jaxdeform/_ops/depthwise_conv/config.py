@@ -134,9 +134,14 @@ def _plans(work: _Work, device: Device) -> Iterator[Plan]:
     for channels, strips, most_rows in itertools.product((8, 16, 32), layouts, (2, 4, 8)):
         tile = Tile(channels, strips, even_part(cdiv(work.shape[1], strips[1]), most_rows))
         *tiles, groups = tile.counts(work.shape)
+        reach, height = Planes(tile, work.size).reach, work.size[0]
+        # The code has a product for each row of a strip and each unrolled row of the window, and an
+        # epilogue makes two kernels of it. More would take over ten seconds to compile.
+        unrolled = min(height, tile.rows + height % tile.rows)
+        if (1 + work.dy) * unrolled * tile.rows * cdiv(reach, 2) > 220:
+            continue
         # A warp holds the chunks within a strip's reach. Four blocks leave it 128 registers.
-        chunks = tile.rows * Planes(tile, work.size).reach
-        most = 4 if chunks <= 24 else 2 if chunks <= 40 else 0
+        most = 4 if tile.rows * reach <= 24 else 2 if tile.rows * reach <= 40 else 0
         fit = shared_memory.blocks_that_fit(work.scratch(tile), device.shared_memory)
         for blocks in range(1, min(most, fit) + 1):
             splits = min(math.prod(tiles), max(1, blocks * device.multiprocessors // groups))
@@ -176,8 +181,6 @@ def _cycles_in_registers(work: _Work, device: Device) -> float:
     """The same for `kernels`, which skip the rows of a window that are padding."""
     each = min(work.size[0], work.shape[1]) * (1.1 * work.size[1] + 2) + 18
     # However small the call, a thread has the accumulators of a row.
-    sums = max(
-        math.prod(work.shape) / (WARPGROUP * device.multiprocessors),
-        2 * even_part(work.shape[2], 28),
-    )
+    lanes = WARPGROUP * device.multiprocessors
+    sums = max(math.prod(work.shape) / lanes, 2 * even_part(work.shape[2], 28))
     return (work.targets + 1.2 * work.taps) * (4000 + each * sums)

@@ -1,6 +1,6 @@
 """A warp's gradient to one channel's taps from a tile, as the diagonals of matrix products.
 
-Summed over rows, the product of a chunk of targets with a chunk of sources has every pair of their
+Summed over rows, the product of a chunk of sources with a chunk of targets has every pair of their
 columns. A tap's gradient is the sum of the pairs that lie its distance apart: a diagonal.
 """
 
@@ -78,20 +78,22 @@ def _products(sources: list[list[list[Array]]], targets: list[Chunk]) -> list[Ar
 def _diagonals(products: list[Array], width: int) -> list[Array]:
     """For each 8 taps, a lane's part of the sum of diagonal `(row - column) % 8`."""
     numbers = [registers.unpack(product) for product in [*products, registers.zeros(2)]]
-    below = [mma.row() >= mma.column() + k for k in (0, 1)]
-    parts = []
+    diagonal = mma.row() - mma.column()
+    below = [diagonal >= k for k in (0, 1)]
+    parts, next_row = [], warp.lane() + _QUAD
     for near, far in itertools.pairwise(numbers[: cdiv(width, SIDE) + 1]):
         even, odd = map(jnp.where, below, near, far)
-        parts.append(even + warp.shuffle(odd, warp.lane() + _QUAD))
+        parts.append(even + warp.shuffle(odd, next_row))
     return parts
 
 
 def _reduce_scatter(parts: list[Array]) -> Array:
     """Sums each of four over the four lanes on a diagonal. A quad's `k`-th lane gets the `k`-th."""
     parts = parts + [registers.zeros()] * (_QUAD - len(parts))
+    lane = warp.lane()
     for bit in (2, 1):
-        upper, step = warp.lane() & bit != 0, bit * (2 * _QUAD + 1)
-        other = jnp.where(upper, warp.lane() - step, warp.lane() + step)
+        upper, step = lane & bit != 0, bit * (2 * _QUAD + 1)
+        other = jnp.where(upper, lane - step, lane + step)
         parts = [
             jnp.where(upper, b, a) + warp.shuffle(jnp.where(upper, a, b), other)
             for a, b in zip(parts[:bit], parts[bit:], strict=True)
