@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import jaxdeform as jd
 from jaxdeform._runtime.op import Spec
 from tests import reference
-from tests.harness import f32, normal
+from tests.harness import LIMITS, f16, f32, normal
 
 
 @dataclasses.dataclass
@@ -28,6 +28,7 @@ class Conv:
     dtype: str = f32
     offset_dtype: str = ""
     sigma: float = 2.0
+    precision: str | None = None
 
     def __post_init__(self):
         self.strides = self.strides or (1,) * len(self.size)
@@ -45,11 +46,16 @@ class Conv:
 
     def function(self, implementation):
         options = {**self.options, "border": self.border, "implementation": implementation}
-        return functools.partial(jd.deform_conv, **options)
+        return functools.partial(jd.deform_conv, **options, precision=self.precision)
 
     @property
     def geometry(self):
         return {"strides": self.strides, "padding": self.padding, "dilation": self.dilation}
+
+    @property
+    def limit(self):
+        """For `check`. tf32 has as many digits as float16."""
+        return LIMITS[f16] if self.precision == "default" else None
 
     def oracle(self, function=reference.conv, **more):
         return functools.partial(function, **self.geometry, border=self.border, **more)

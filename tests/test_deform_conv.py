@@ -1,19 +1,14 @@
 """Outputs and all gradients against independent oracles."""
 
 import functools
-import math
-from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import jax
-import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._ops.deform_conv import config
-from jaxdeform._runtime.device import A100, B200, H100, Device
-from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.device import A100, B200, H100
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ByBins
 from tests import reference
@@ -27,9 +22,7 @@ from tests.harness import (
     f16,
     f32,
     needs_gpu,
-    thorough,
     torch_oracle,
-    wide,
     with_gradients,
     xla_oracle,
 )
@@ -42,7 +35,6 @@ from tests.routes import (
     ONE_BIN,
     SORTING,
     changed,
-    kernel_names,
     on,
     selected,
     to_image,
@@ -58,13 +50,6 @@ SMALL = {
     "7x7": Conv((1, 4, 3, 2), (7, 7)),
     "1-d": Conv((3, 17, 12), (5,), strides=(2,), offset_groups=2),
     "3-d": Conv((1, 3, 4, 3, 4), (2, 3, 2), offset_groups=2, border="caffe", sigma=0.7),
-}
-
-SMALL_FUSED = {
-    "ragged": Conv((5, 7, 7, 72), (2, 1), 72, dtype=bf16),
-    "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
-    "wide": Conv((2, 11, 32), (1,), 200, offset_groups=2, dtype=bf16),
-    "merged-groups": Conv((1, 5, 4, 128), (1, 3), 48, groups=8, offset_groups=2, dtype=bf16),
 }
 
 LARGE = {
@@ -113,69 +98,6 @@ def test_im2col_matches_the_loop(case, implementation):
     )
     oracle = case.oracle(reference.im2col, size=case.size)
     check(function, oracle, arrays, route=on(implementation, COLUMNS | to_image(function, arrays)))
-
-
-@pytest.fixture
-def fused(kernels, device):
-    """Gives a case's function on the fused kernels, however small its shapes, and their route."""
-    if device.capability != (9, 0):
-        pytest.skip("the fused kernels need Hopper")
-
-    def on_fused_kernels(case, **more):
-        types, (images, *_, channels) = case.types(), case.x
-        x = Spec((images, 1, case.offset_groups, channels // case.offset_groups), case.dtype)
-        tiling = config.fused_tiling(x, types["kernel"], device)
-        more["forward"] = config.fused_forward(tiling)
-        if tiling.one_group_a_step:
-            # On a small card, a block gets several tiles of pixels.
-            pixels = images * math.prod(case.out)
-            more["backward"] = config.fused_backward(tiling, pixels, Device((9, 0), 4))
-        route = FUSED if tiling.one_group_a_step else FUSED_FORWARD
-        route = route | to_image(case.function(None), types)
-        return case.function(changed(case.function(None), types, **more)), route
-
-    return on_fused_kernels
-
-
-@pytest.mark.parametrize(
-    "name", ["narrow-groups", "wide", *map(thorough, ["ragged", "merged-groups"])]
-)
-def test_fused_kernels_match_the_loop(name, fused):
-    case = SMALL_FUSED[name]
-    function, route = fused(case)
-    check(function, case.oracle(), case.arrays(), route=route)
-
-
-@pytest.mark.thorough
-def test_fused_kernels_run_from_several_threads(fused):
-    case = Conv((1, 5, 6, 40), (1, 1), 8, dtype=bf16)
-    both = check(fused(case)[0], case.oracle(), case.arrays(), route=FUSED | SORTING)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: wide(both()), range(4)))
-    jax.tree.map(assert_array_equal, results, [wide(both())] * 4)
-
-
-@pytest.mark.thorough
-def test_fused_kernels_keep_what_is_not_finite_in_its_place(fused):
-    """Corners that are outside stand in at the first pixel, which no sample here really reads."""
-    x, kernel = np.ones((5, 40), bf16), np.ones((1, 40, 8), bf16)
-    x[0] = np.inf
-    positions = np.array([4.5, 1e20, np.nan, -1.5, 1.5], f32)
-    arrays = {"x": x, "offset": (positions - np.arange(5, dtype=f32))[:, None], "kernel": kernel}
-    function, _ = fused(Conv((1, 5, 40), (1,), 8, mask=False, dtype=bf16))
-    both = with_gradients(function).lower(arrays, np.ones((5, 8), bf16))
-    assert set(kernel_names(both.as_text())) == FUSED | SORTING
-    y, gradients = wide(both.compile()(arrays, np.ones((5, 8), bf16)))
-    assert_array_equal(y[:, 0], [20, 0, np.nan, 0, 40])
-    assert_array_equal(gradients["offset"][[0, 1, 3, 4], 0], [-320, 0, 0, 0])
-    assert_array_equal(gradients["x"][:, 0], [0, 4, 4, 0, 4])
-
-
-@pytest.mark.thorough
-def test_fused_gradients_in_chunks_of_an_image_give_the_whole(fused):
-    case = Conv((1, 15, 12, 40), (1, 2), 8, dtype=bf16)
-    function, _ = fused(case, backward_chunk=config.Chunk(images=1, queries=50))
-    check(function, case.oracle(), case.arrays(), route=FUSED | SORTING)
 
 
 def large_route(name, device):

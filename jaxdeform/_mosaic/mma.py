@@ -2,22 +2,26 @@
 
 A fragment is an 8x8 matrix that a warp holds as a `(128, 2)` array. A quad, four neighbouring
 lanes, has a row of it, and each of those lanes two neighbouring columns. In shared memory a row
-is one vector of an array of 16-bit vectors of 8.
+is one vector of an array of 16-byte vectors. In float32, a lane has one column of four.
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from jaxdeform._mosaic import ptx, warp
 from jaxdeform._mosaic.memory import Ref
+from jaxdeform._mosaic.ptx import placeholders
 
 SIDE = 8  # of a fragment
+KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+
+T = TypeVar("T")
 
 
 def row() -> Array:
@@ -36,18 +40,19 @@ def load(ref: Ref, index: Array, count: int, transposed: bool = False) -> list[A
     It loads 1, 2 or 4 fragments, each `transposed` or not.
     """
     code = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+    width = 4 // ref.dtype.itemsize
 
     def emit(memory: ir.Value, index: ir.Value) -> list[ir.Value]:
         words = ptx.asm(
-            f"{code} {_operands(0, count)}, [${count}];",
+            f"{code} {placeholders(0, count)}, [${count}];",
             results=[ptx.integer(32)] * count,
             operands=[_address(memory, index)],
             side_effects=True,
         )
-        pair = ir.VectorType.get((2,), ir.MemRefType(memory.type).element_type)
+        pair = ir.VectorType.get((width,), ir.MemRefType(memory.type).element_type)
         return [vector.bitcast(pair, ptx.to_register([word])) for word in words]
 
-    return ptx.per_thread(emit, (ptx.Input(ref), index), [ref.dtype] * count, 2)
+    return ptx.per_thread(emit, (ptx.Input(ref), index), [ref.dtype] * count, width)
 
 
 def store(ref: Ref, index: Array, fragment: Array) -> None:
@@ -66,10 +71,10 @@ def multiply(sums: Sequence[Array], a: Sequence[Array], b: Sequence[Array]) -> l
 
     `b` has one fragment or two, and `sums` are float32.
     """
-    n, kind = len(b), {"bfloat16": "bf16", "float16": "f16"}[b[0].dtype.name]
+    n, kind, depth = len(b), KINDS[b[0].dtype.name], 4 * b[0].shape[1] * len(b)
     code = (
-        f"mma.sync.aligned.m16n8k{SIDE * n}.row.col.f32.{kind}.{kind}.f32 {_operands(0, 4)}, "
-        f"{_operands(8, 2 * n)}, {_operands(8 + 2 * n, n)}, {_operands(4, 4)};"
+        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {placeholders(0, 4)}, "
+        f"{placeholders(8, 2 * n)}, {placeholders(8 + 2 * n, n)}, {placeholders(4, 4)};"
     )
 
     def emit(upper: ir.Value, lower: ir.Value, *factors: ir.Value) -> list[ir.Value]:
@@ -81,11 +86,13 @@ def multiply(sums: Sequence[Array], a: Sequence[Array], b: Sequence[Array]) -> l
     return ptx.per_thread(emit, (*sums, *a, *b), [jnp.float32] * 2, 2)
 
 
-def _operands(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + k}" for k in range(count)) + "}"
+def in_order(words: Sequence[Sequence[T]]) -> list[T]:
+    """The words of `tiles`' fragments, as one `a` after another."""
+    pairs = zip(words[::2], words[1::2], strict=True)
+    return [word for pair in pairs for both in zip(*pair, strict=True) for word in both]
 
 
 def _address(memory: ir.Value, index: ir.Value) -> ir.Value:
     """In 32 bits throughout, so that the constants of an index end up in the instruction."""
     distance = arith.muli(ptx.elements(index)[0], mgpu.c(ptx.VECTOR_BYTES, ptx.integer(32)))
-    return arith.addi(ptx.shared_address(utils.memref_ptr(memory)), distance)
+    return arith.addi(ptx.shared_base(memory), distance)

@@ -75,8 +75,7 @@ class Access:
 
     def placeholders(self, first: int) -> str:
         """The words, as the assembly names them if the first is operand `first`."""
-        names = ", ".join(f"${first + k}" for k in range(self.words))
-        return "{" + names + "}" if self.words > 1 else names
+        return placeholders(first, self.words) if self.words > 1 else f"${first}"
 
     def words_of(self, register: ir.Value) -> list[ir.Value]:
         return words(register, self.bits)[self._first : self._first + self.words]
@@ -88,9 +87,14 @@ def asm(
     results: Sequence[ir.Type] = (),
     operands: Sequence[ir.Value],
     side_effects: bool = False,
+    tied: bool = False,
 ) -> list[ir.Value]:
+    """If they are `tied`, the results start as the first operands, and in the same registers."""
     letter = {"i1": "b", "i16": "h", "i32": "r", "f32": "f", "!llvm.ptr": "l"}
-    constraints = [f"=&{letter[str(t)]}" for t in results] + [letter[str(v.type)] for v in operands]
+    constraints = [("=" if tied else "=&") + letter[str(t)] for t in results]
+    constraints += [
+        str(k) if tied and k < len(results) else letter[str(v.type)] for k, v in enumerate(operands)
+    ]
     result_type: Any
     if len(results) == 1:
         result_type = results[0]
@@ -128,6 +132,15 @@ def fetch_add(space: str, ref: Any, index: Any, amount: Any, where: Any) -> Any:
 
 def shared_address(pointer: ir.Value) -> ir.Value:
     return llvm.ptrtoint(integer(32), pointer)
+
+
+def shared_base(ref: ir.Value) -> ir.Value:
+    return shared_address(utils.memref_ptr(ref))
+
+
+def placeholders(first: int, count: int) -> str:
+    """A vector of operands, as the assembly names it."""
+    return "{" + ", ".join(f"${first + k}" for k in range(count)) + "}"
 
 
 def thread_shape(width: int | None) -> tuple[int, ...]:

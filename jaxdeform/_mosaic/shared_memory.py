@@ -69,6 +69,32 @@ def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
     return ptx.fetch_add("cta.shared", ref, index, amount, where)
 
 
+def start_copy(ref: Ref, index: Array, source: Ref, there: Array, where: Array) -> None:
+    """ref[index] = source.reshape(-1, width)[there], in the background, for 16-byte vectors."""
+
+    def emit(
+        memory: ir.Value, index: ir.Value, source: ir.Value, there: ir.Value, where: ir.Value
+    ) -> None:
+        (write,), (read,) = (
+            _accesses(memory, index, 0),
+            ptx.Access.all(source, there, 0, _register(memory)),
+        )
+        operands = ptx.shared_address(write.address), read.address, *ptx.elements(where)
+        ptx.run("@$2 cp.async.cg.shared.global [$0], [$1], 16;", *operands)
+
+    ptx.per_thread(emit, (ptx.Output(ref), index, ptx.Input(source), there, where))
+
+
+def finish_copies() -> None:
+    """Waits for this thread's copies."""
+    ptx.per_thread(lambda: ptx.run("cp.async.wait_all;"), ())
+
+
+def block_barrier() -> None:
+    """`barrier`, for all the warpgroups of a block."""
+    ptx.per_thread(lambda: ptx.run("bar.sync 0;"), ())
+
+
 def barrier() -> None:
     """Waits for the warpgroup, whose accesses before this then come before those after it."""
 

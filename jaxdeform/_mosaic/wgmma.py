@@ -1,109 +1,86 @@
-"""Hopper's matrix products, on tiles of 64 rows that threads build and take apart in registers.
+"""Hopper's matrix products, which a warpgroup starts and its tensor cores finish alone.
 
-A quad, four neighbouring lanes, holds two rows of a tile. In `wgmma`'s layout a thread has two
-columns of every eight, but memory gives it eight channels side by side. Rather than move numbers
-between lanes, the matrix on the other side of the product is reordered to match: `interleave`.
-
-A tile is a list of `(128, 8)` fragments. Fragment `2 * h + r` is the thread's row `r`, and its
-vector of the `h`-th 32 columns.
+Mosaic's own cannot take float32 from registers.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
 
-from jaxdeform._mosaic import ptx, registers
-from jaxdeform._mosaic.memory import Ref
-from jaxdeform._shapes.indexing import Index
+from jaxdeform._mosaic import mma, ptx, tiles
+from jaxdeform._mosaic.tiles import LINE, Tile
 
-TILE = 64  # the rows of a product, and the 16-bit numbers in a 128-byte swizzle
-MAX_COLUMNS = 256  # of an accumulator
-WIDTH = 8  # 16-bit numbers in a vector
-QUAD = 4
-_FRAGMENT = ptx.WARPGROUP, WIDTH
+MAX_COLUMNS = 256  # of the sums
+_SWIZZLE_128 = 1 << 62
 
 
-def row(r: Index) -> Array:
-    """Which row of the tile is this thread's row `r`. A warp has 16 rows, and 8 quads."""
-    return (registers.thread_index() >> 5) * 16 + r * 8 + ((registers.thread_index() >> 2) & 7)
+def multiply(
+    sums: Sequence[Array], a: Sequence[Array] | Tile, b: Tile, transposed: bool = False
+) -> list[Array]:
+    """sums + a @ b.T, or in 16 bits sums + a.T @ b if `transposed`. Only `finish` may read it."""
+    dtype, count = b.ref.dtype, 2 * len(sums)
+    kind, depth = mma.KINDS[dtype.name], 2 * tiles.width(dtype)
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{kind}.{kind}"
+    in_memory = [a, b] if isinstance(a, Tile) else [b]
+    fragments = [] if isinstance(a, Tile) else a
+    flags = f", {int(transposed)}" * len(in_memory) * (kind != "tf32")
+
+    code = "{ .reg .b64 a, b; wgmma.fence.sync.aligned; "
+    for k in range(b.rows // depth if transposed else b.vectors // 2):
+        code += _describe("b", 2 * count, b, k, transposed)
+        if isinstance(a, Tile):
+            left, code = "a", code + _describe("a", 2 * count + 1, a, k, transposed)
+        else:
+            left = ptx.placeholders(2 * count + 1 + 4 * k, 4)
+        code += f"{name} {ptx.placeholders(0, count)}, {left}, b, 1, 1, 1{flags}; "
+    code += "wgmma.commit_group.sync.aligned; }"
+
+    def emit(*values: ir.Value) -> list[ir.Value]:
+        pairs, rest = values[: len(sums)], values[len(sums) :]
+        places, vectors = rest[: 2 * len(in_memory)], rest[2 * len(in_memory) :]
+        starts = list(map(_start, places[::2], places[1::2]))[::-1]
+        words = mma.in_order([ptx.words(vector, 32) for vector in vectors])
+        return _in_place(code, pairs, starts + words)
+
+    places = [x for t in in_memory for x in (ptx.Input(t.ref), jnp.int32(t.start))]
+    return ptx.per_thread(emit, (*sums, *places, *fragments), [jnp.float32] * len(sums), 2)
 
 
-def vector(h: Index) -> Array:
-    """Which vector of a row is this thread's `h`-th."""
-    return h * QUAD + (registers.thread_index() & (QUAD - 1))
+def finish(sums: Sequence[Array] = ()) -> list[Array]:
+    """Waits for all of the warp's products. It returns `sums`, which may then be read."""
+    ptx.per_thread(lambda: ptx.run("wgmma.wait_group.sync.aligned 0;"), ())
+    types = [jnp.float32] * len(sums)
+    return ptx.per_thread(lambda *pairs: _in_place("", pairs), sums, types, 2) if sums else []
 
 
-def interleaved(index: Array) -> Array:
-    """The column of a tile that holds a channel, and also the channel that a column holds.
-
-    It swaps the two bits that pick a lane of the quad with the two that pick a pair of its vector.
-    """
-    return (index & ~0b11110) | ((index & 0b110) << 2) | ((index & 0b11000) >> 2)
+def fence() -> None:
+    """Puts this thread's writes to shared memory before the products that follow a barrier."""
+    ptx.per_thread(lambda: ptx.run("fence.proxy.async.shared::cta;"), ())
 
 
-def interleave(array: Array, axis: int) -> Array:
-    """Outside a kernel, from the order of channels to that of a tile's columns."""
-    # XLA takes several times as long over the same thing as a transposition.
-    return jnp.take(array, interleaved(jnp.arange(array.shape[axis])), axis, mode="clip")
+def _describe(name: str, start: int, tile: Tile, k: int, transposed: bool) -> str:
+    """Code for the descriptor of a tile's `k`-th 32 bytes of columns, or else 16 rows."""
+    line, vector = divmod(2 * k, LINE)
+    offset = tile.distance(bands=2 * k) if transposed else tile.distance(lines=line) + vector
+    strides = tile.distance(lines=1) << 16 | tile.distance(bands=1) << 32
+    constant = _SWIZZLE_128 | strides | offset
+    return f"cvt.u64.u32 {name}, ${start}; add.u64 {name}, {name}, {constant}; "
 
 
-def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that the tensor cores can read."""
-    swizzled = plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=swizzled)
+def _start(memory: ir.Value, start: ir.Value) -> ir.Value:
+    """A descriptor has 14 bits for it, in vectors."""
+    vectors = arith.shrui(ptx.shared_base(memory), mgpu.c(4, start.type))
+    return arith.addi(arith.andi(vectors, mgpu.c(2**14 - 1, start.type)), start)
 
 
-def join(fragments: Sequence[Array]) -> Array:
-    """interleave(tile, 1), where tile.reshape(64, -1, 8)[row(r), vector(h)] = fragments[2h + r]"""
-    shape, dtype, layout = (TILE, 16 * len(fragments)), fragments[0].dtype, plgpu.Layout.WGMMA
-
-    @plgpu.inline_mgpu(
-        arg_types=[ptx.thread_layout(_FRAGMENT)] * len(fragments),
-        return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout),
-    )
-    def inline(_: Any, *fragments: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        numbers = [ptx.elements(fragment.registers.item()) for fragment in fragments]
-        pairs = [numbers[k][i : i + 2] for k, i in _register_order(len(fragments))]
-        return ptx.fragmented(list(map(ptx.to_register, pairs)), shape, dtype, layout)
-
-    return inline(*fragments)
-
-
-def split(tile: Array) -> list[Array]:
-    """The inverse of `join`."""
-    count, dtype, layout = tile.shape[1] // 16, tile.dtype, ptx.thread_layout(_FRAGMENT)
-
-    @plgpu.inline_mgpu(
-        arg_types=[plgpu.Layout.WGMMA],
-        return_type=[plgpu.ShapeDtypeStruct(_FRAGMENT, dtype, layout=layout)] * count,
-    )
-    def inline(_: Any, tile: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
-        fragments: list[list[Any]] = [[] for _ in range(count)]
-        for (k, _), pair in zip(_register_order(count), tile.registers.flat, strict=True):
-            fragments[k] += ptx.elements(pair)
-        return [ptx.fragmented([ptx.to_register(f)], _FRAGMENT, dtype, layout) for f in fragments]
-
-    return inline(tile)
-
-
-def with_accumulator(columns: int, body: Callable[[Ref], Any]) -> Any:
-    """body(jax.new_ref(jnp.zeros((64, columns)))). Reading the ref waits for every product."""
-    return pl.run_scoped(body, plgpu.ACC((TILE, columns), jnp.float32))
-
-
-def multiply(accumulator: Ref, a: Array | Ref, b: Ref, transpose: str = "") -> None:
-    """accumulator[...] += a @ b, in the background. `transpose` may name "a" or "b"."""
-    a = a.transpose((1, 0)) if transpose == "a" else a
-    b = b.transpose((1, 0)) if transpose == "b" else b
-    plgpu.wgmma(accumulator, a, b)
-
-
-def _register_order(count: int) -> list[tuple[int, int]]:
-    """For each of `wgmma`'s registers, its fragment and where its pair starts in that."""
-    return [(2 * h + r, i) for h in range(count // 2) for i in range(0, WIDTH, 2) for r in (0, 1)]
+def _in_place(
+    code: str, pairs: Sequence[ir.Value], more: Sequence[ir.Value] = ()
+) -> list[ir.Value]:
+    numbers = [number for pair in pairs for number in ptx.elements(pair)]
+    types = [number.type for number in numbers]
+    got = ptx.asm(code, results=types, operands=[*numbers, *more], side_effects=True, tied=True)
+    return [ptx.to_register(got[i : i + 2]) for i in range(0, len(got), 2)]

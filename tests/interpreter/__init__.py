@@ -1,13 +1,11 @@
 """Runs the kernels' real bodies on a CPU, by swapping `_mosaic`'s instructions for their meanings.
 
-Most kernels run in NumPy, which needs no compiler. Those that wait on barriers run in Pallas's GPU
-interpreter, which gives each warpgroup a thread. In both, memory that nobody wrote is NaN.
+They run in NumPy, which needs no compiler. Memory that nobody wrote is NaN.
 """
 
 import jax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._mosaic import grid, memory, mma, registers, shared_memory, warp, wgmma
+from jaxdeform._mosaic import grid, memory, mma, registers, shared_memory, tma, warp, wgmma
 from jaxdeform._runtime import lowering
 from tests.interpreter import arithmetic, fragments, hopper, lockstep, shared
 
@@ -20,8 +18,6 @@ def install(monkeypatch):
 
 
 def kernel(body, name, types, blocks, warpgroups, scratch):
-    if any(isinstance(item, plgpu.Barrier) for item in scratch):
-        return _named(name, hopper.kernel(body, name, types, blocks, warpgroups, scratch))
     run = lockstep.kernel(body, types, blocks, warpgroups, scratch)
     return _named(name, lambda *arrays: run(arrays, ()))
 
@@ -35,22 +31,20 @@ def _named(name, run):
     return jax.jit(run)
 
 
-def load(ref, *args, **kwargs):
-    return (lockstep if isinstance(ref, lockstep.Ref) else hopper).load(ref, *args, **kwargs)
-
-
-def store(ref, *args, **kwargs):
-    return (lockstep if isinstance(ref, lockstep.Ref) else hopper).store(ref, *args, **kwargs)
-
-
 _MEANINGS = {
     grid: (kernel, kernel_in_place),
-    memory: (load, store, lockstep.atomic_or, lockstep.atomic_add, lockstep.fetch_add),
+    memory: (
+        lockstep.load,
+        lockstep.store,
+        lockstep.atomic_or,
+        lockstep.atomic_add,
+        lockstep.fetch_add,
+    ),
     mma: (fragments.load, fragments.store, fragments.multiply),
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
-        *(arithmetic.exp2, arithmetic.reciprocal),
+        *(arithmetic.exp2, arithmetic.reciprocal, arithmetic.round_to_tf32),
     ),
     shared_memory: (
         lockstep.with_accumulators,
@@ -59,6 +53,7 @@ _MEANINGS = {
         shared.store,
         shared.fetch_add,
         shared.barrier,
+        *(shared.block_barrier, shared.start_copy, shared.finish_copies),
     ),
     warp: (
         arithmetic.shuffle,
@@ -68,5 +63,6 @@ _MEANINGS = {
         lockstep.match,
         shared.sync,
     ),
-    wgmma: (hopper.join, hopper.split, hopper.with_accumulator, hopper.multiply),
+    tma: (hopper.copy, hopper.arrive, hopper.wait),
+    wgmma: (hopper.multiply, hopper.fence, hopper.finish),
 }

@@ -1,4 +1,4 @@
-"""What `registers` and `warp` mean, in the few primitives that both interpreters take."""
+"""What `registers` and `warp` mean, in the few primitives that `evaluate` takes."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -28,6 +28,10 @@ def exp2(values):
 
 def reciprocal(values):
     return 1 / values
+
+
+def round_to_tf32(values):
+    return lax.reduce_precision(values, 8, 10)
 
 
 def pack(numbers):

@@ -52,8 +52,21 @@ def _scan(inputs, memory, active, *, jaxpr, length, **_):
     return inputs[len(constants) :]
 
 
+def _cond(inputs, memory, active, *, branches, **_):
+    """As `pl.when` makes it, with no results."""
+    for k, branch in enumerate(branches):
+        if (taken := active & (inputs[0] == k)).any():
+            evaluate(branch, inputs[1:], memory, taken)
+    return []
+
+
 def _divide(a, b):
     return a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b
+
+
+def _reduce_precision(x, exponent_bits, mantissa_bits):
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.rint(np.ldexp(fraction, mantissa_bits + 1)), exponent - mantissa_bits - 1)
 
 
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -68,6 +81,7 @@ def _concatenate(*arrays, dimension):
 
 _CONTROL = {
     "access": lambda inputs, memory, active, function, types: function(memory, active, *inputs),
+    "cond": _cond,
     "jit": lambda inputs, memory, active, jaxpr, **_: evaluate(jaxpr, inputs, memory, active),
     "optimization_barrier": lambda inputs, memory, active: inputs,
     "scan": _scan,
@@ -93,6 +107,7 @@ _OTHERS = {
     "gather": lambda x, indices, **_: np.take_along_axis(x, indices[:, 0], 0),  # of `shuffle`
     "iota": lambda dtype, shape, **_: np.arange(*shape, dtype=dtype)[:, None],
     "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
+    "reduce_precision": _reduce_precision,
     "slice": lambda x, start_indices, limit_indices, strides: x[
         tuple(map(slice, start_indices, limit_indices))
     ],

@@ -1,4 +1,4 @@
-"""Runs a kernel that waits on no copy or product in NumPy, with all of its threads in step.
+"""Runs a kernel in NumPy, with all of its threads in step.
 
 An access outside an array is an `IndexError`, even if its value is thrown away.
 """
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from tests.interpreter.evaluate import access_p, evaluate
@@ -19,10 +20,12 @@ from tests.interpreter.evaluate import access_p, evaluate
 class Ref:
     shape: tuple
     dtype: np.dtype
+    sharers: int = 1  # the warpgroups that have one copy of it, in shared memory
+    arrivals: int = 0  # if it is barriers
 
     @property
     def at(self):
-        """`ref.at[warpgroup]`. In `shared`, each warpgroup has a copy of every ref anyway."""
+        """`ref.at[warpgroup]`. Each warpgroup gets a copy of its own."""
         return _Copies(Ref(self.shape[1:], self.dtype))
 
 
@@ -34,12 +37,20 @@ class _Copies:
         return self.ref
 
 
+def _in_shared_memory(item, warpgroups):
+    if isinstance(item, plgpu.RefUnion):
+        return [_in_shared_memory(ref, warpgroups) for ref in item.refs]
+    if isinstance(item, plgpu.Barrier):
+        return Ref((np.prod(item.num_barriers),), None, warpgroups, item.num_arrivals)
+    return Ref(item.shape, jnp.dtype(item.dtype), warpgroups)
+
+
 def kernel(body, types, blocks, warpgroups, scratch):
     def run(arrays, in_place):
-        inputs, fresh, changed, shared = (
-            [Ref(a.shape, jnp.dtype(a.dtype)) for a in some]
-            for some in (arrays, types, in_place, scratch)
+        inputs, fresh, changed = (
+            [Ref(a.shape, jnp.dtype(a.dtype)) for a in some] for some in (arrays, types, in_place)
         )
+        shared = [_in_shared_memory(item, warpgroups) for item in scratch]
         refs = *inputs, *fresh, *changed, *shared
         jaxpr = jax.make_jaxpr(lambda *place: body(*place, *refs))(*np.int32([0, 0]))
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
+from tests.interpreter import lockstep
 from tests.interpreter.evaluate import access_p
 from tests.interpreter.lockstep import add_in_turn, poison
 
@@ -43,12 +44,24 @@ def fetch_add(ref, index, amount, where):
     return access_p.bind(index, amount, where, function=function, types=(jax.typeof(amount),))[0]
 
 
-def barrier():
-    _count(0)
+def start_copy(ref, index, source, there, where):
+    store(ref, index, lockstep.load(source, there, ref.shape[1], where=where), where)
+
+
+def finish_copies():
+    pass
 
 
 def sync():
+    _count(0)
+
+
+def barrier():
     _count(1)
+
+
+def block_barrier():
+    _count(2)
 
 
 def _count(kind):
@@ -60,24 +73,32 @@ def _count(kind):
 
 
 def _passed(memory, where):
-    """Each warpgroup's barriers, and its warps' `sync`s."""
-    return memory.setdefault("passed", np.zeros((2, where.shape[-1]), int))
+    """Each warpgroup's `sync`s, barriers and block barriers."""
+    return memory.setdefault("passed", np.zeros((3, where.shape[-1]), int))
+
+
+def allocate(memory, ref, warpgroups):
+    """All the copies of a ref, end to end."""
+    if ref not in memory:
+        count = warpgroups // ref.sharers * ref.shape[0]
+        memory[ref] = np.full((count, *ref.shape[1:]), poison(ref.dtype), ref.dtype)
+        memory[ref, "read"], memory[ref, "write"] = np.full((2, 4, count), -1)
+    return memory[ref]
 
 
 def _access(memory, ref, index, where, kind):
-    """Each warpgroup's copy of a ref, end to end, and the elements that threads `where` name."""
-    if ref not in memory:
-        count = where.shape[-1] * ref.shape[0]
-        memory[ref] = np.full((count, *ref.shape[1:]), poison(ref.dtype), ref.dtype)
-        memory[ref, "read"], memory[ref, "write"] = np.full((2, 3, count), -1)
+    """`allocate`, and the elements that threads `where` name."""
+    array = allocate(memory, ref, where.shape[-1])
     index, (thread, owners) = np.broadcast_to(index, where.shape)[where], where.nonzero()
     if ((index < 0) | (index >= ref.shape[0])).any():
         raise IndexError(f"A stray access, {index.min()} to {index.max()} of {ref.shape[0]}.")
-    place, (barriers, syncs) = owners * ref.shape[0] + index, _passed(memory, where)[:, owners]
+    place, passed = owners // ref.sharers * ref.shape[0] + index, _passed(memory, where)[:, owners]
+    thread = thread + owners % ref.sharers * WARPGROUP
     for earlier in ("write", "read")[: 1 + (kind == "write")]:
-        other, its_barriers, its_syncs = memory[ref, earlier][:, place]
-        synced = (other // WARP == thread // WARP) & (its_syncs < syncs)
-        ordered = (other == thread) | (its_barriers < barriers) | synced
+        other, *before = memory[ref, earlier][:, place]
+        ordered = (other == thread) | (before[2] < passed[2])
+        for k, threads in enumerate((WARP, WARPGROUP)):
+            ordered |= (other // threads == thread // threads) & (before[k] < passed[k])
         assert ordered.all(), f"A race: a {kind} after another thread's {earlier}."
-    memory[ref, kind][:, place] = thread, barriers, syncs
-    return memory[ref], place, where
+    memory[ref, kind][:, place] = thread, *passed
+    return array, place, where

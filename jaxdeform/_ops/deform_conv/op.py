@@ -84,7 +84,7 @@ class DeformConv(QueryOp):
                     want_kernel,
                 )
             else:
-                layout = Planes(x.shape[-1])
+                layout = Planes(x.shape[-1], route.tiling.tile)
                 dpoints, dkernel, dcolumns = fused_backward.gradients(
                     route, self.sampler, x, points, kernel, dy, with_columns=want_x
                 )

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdeform._runtime.queries import Chunk, Queries, Scratch
 from jaxdeform._sampling.layouts import Columns
@@ -13,6 +13,13 @@ from jaxdeform._sampling.op import arrange_window
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.reference import sample, scratch
 from jaxdeform._sampling.samples import Points
+
+# The precisions at which XLA multiplies float32 as tf32 on a GPU.
+_TF32 = {
+    *(lax.Precision.DEFAULT, "default", "bfloat16", "fastest"),
+    *(lax.Precision.HIGH, "high", "tensorfloat32"),
+    *(lax.DotAlgorithmPreset.TF32_TF32_F32, "TF32_TF32_F32"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,12 @@ class Product:
     @property
     def layout(self) -> Columns:
         return Columns(self.channels, math.lcm(self.offset_groups, self.weight_groups))
+
+    @property
+    def allows_tf32(self) -> bool:
+        return _TF32.issuperset(
+            self.precision if type(self.precision) is tuple else [self.precision]
+        )
 
     def matrix(self, kernel: Array) -> Array:
         """`(weight groups, rows, features a group)`, with rows in the order of the columns."""

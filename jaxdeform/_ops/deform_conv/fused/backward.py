@@ -2,17 +2,17 @@
 
     x         (images, pixels, groups, depth)
     points    (images, queries, groups, taps), each with an offset and a mask
-    matrix    (parts * steps * 64, padded features), from `Tiling.matrix`
+    matrix    (parts * steps * a tile of channels, padded features)
     dy        (images * queries, parts * padded features)
-    dmatrix   (splits, *matrix.shape), float32, to be summed
-    dcolumns  (parts * steps, images * queries, 64), which is the `Planes` layout
+    dmatrix   (splits * shares, *matrix.shape), float32, to be summed
+    dcolumns  (parts * steps, images * queries, a tile of channels), which is the `Planes` layout
     dots      (parts * steps, images * queries, corners), float32, for `dots.py`
 
 The pixels are split as in a split-K product. A block owns one split for a few steps, and its
-warpgroups share each tile of `dy`. A warpgroup owns one step's tile of the matrix, and the
-accumulator of its gradient. For each 64 pixels, one product gives the columns' cotangent. The
-corners are loaded once, to be dotted with that and to be blended into columns, which a second
-product adds to the gradient. A thread has 16 channels of 2 pixels.
+warpgroups share each tile of `dy`. A warpgroup owns one step's tile of the matrix, and the sums of
+its gradient. For each 64 pixels, one product gives the columns' cotangent. The corners are loaded
+once, to be dotted with that and to be blended into columns, which a second product adds to the
+gradient. A thread has two vectors of two pixels.
 
 A tile is 64 pixels in a row. Square patches would hit the L1 cache more often, but gain no time,
 and `dy` would have to be reordered for them.
@@ -27,42 +27,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._mosaic import grid, memory, registers, wgmma
+from jaxdeform._mosaic import grid, memory, outer_products, registers, shared_memory, tiles
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
+from jaxdeform._mosaic.products import Products, Sums
+from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._mosaic.subwarp import Subwarp
-from jaxdeform._mosaic.wgmma import QUAD, TILE, WIDTH
-from jaxdeform._ops.deform_conv.fused.corners import (
-    CornerLoader,
-    Corners,
-    Step,
-    blend_tile,
-    swap_in_odd_quads,
-)
+from jaxdeform._mosaic.tiles import BAND, LINE, QUAD, ROWS, Tile
+from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Corners, Step, swap_in_odd_quads
 from jaxdeform._ops.deform_conv.fused.dots import point_gradients
-from jaxdeform._ops.deform_conv.fused.pipeline import Pipeline
+from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
 from jaxdeform._ops.deform_conv.fused.planes import Planes
-from jaxdeform._ops.deform_conv.fused.tiling import Tiling
+from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Index, cdiv, total, unravel
-
-_QUAD = Subwarp(WIDTH, QUAD, QUAD)
-_TMA_ROWS = 8  # a copy into swizzled memory starts and ends at a multiple of these
+from jaxdeform._shapes.indexing import Index, cdiv, ravel, total, unravel
 
 
 @dataclasses.dataclass(frozen=True)
 class FusedBackward:
     tiling: Tiling
-    warpgroups: int
-    stages: int
+    products: Products
+    pipeline: Pipeline
     splits: int
     prefetched_rows: int  # of a thread's two, whose corners it loads a tile ahead
     dot_warpgroups: int
     dots_in_flight: int
+
+    def arrays(self) -> list[Any]:
+        """A block's shared memory: tiles of the matrix, of columns, and of `dy`."""
+        warpgroups, vectors, dtype = (
+            self.pipeline.warpgroups,
+            self.pipeline.vectors,
+            self.tiling.dtype,
+        )
+        return [
+            Tile.array(warpgroups, self.tiling.tile, vectors, dtype),
+            # Two each, since a warp may write the next columns while others still multiply these.
+            Tile.array(2 * warpgroups, ROWS, LINE, dtype),
+            Tile.array(self.pipeline.stages, ROWS, vectors, dtype),
+        ]
+
+
+def bytes_a_pixel(tiling: Tiling, corners: int) -> int:
+    """Of scratch: `dcolumns`, `dots` and a padded copy of `dy`."""
+    numbers = tiling.steps * tiling.tile + tiling.padded_features
+    return tiling.parts * (numbers * tiling.dtype.itemsize + 4 * tiling.steps * corners)
 
 
 def gradients(
@@ -75,19 +86,21 @@ def gradients(
     with_columns: bool,
 ) -> tuple[Points, Array, Any]:
     """Those of the points, of the kernel and, if `with_columns`, of the columns."""
-    tiling, warpgroups, features = config.tiling, config.warpgroups, config.tiling.padded_features
-    pixels = math.prod(points.shape[:2])
+    tiling, products, pipeline = config.tiling, config.products, config.pipeline
+    features, vectors, warpgroups = tiling.padded_features, pipeline.vectors, pipeline.warpgroups
+    pixels, planes = math.prod(points.shape[:2]), tiling.parts * tiling.steps
     blocks = config.splits, tiling.parts, cdiv(tiling.steps, warpgroups)
-    tiles = cdiv(pixels, TILE * config.splits)  # in a split
-    dy_rows = max(cdiv(pixels, _TMA_ROWS) * _TMA_ROWS, TILE)
+    count = cdiv(pixels, ROWS * config.splits)  # the tiles of pixels in a split
+    dy_rows = max(cdiv(pixels, BAND) * BAND, ROWS)
+    outer, quad = outer_products.of(products, x.dtype, features), Subwarp(tiling.width, QUAD, QUAD)
 
     def first_pixel(tile: Array) -> Array:
         """A last, short tile starts early, and leaves out the pixels that it has in common."""
-        return jnp.minimum(tile * TILE, dy_rows - TILE)
+        return jnp.minimum(tile * ROWS, dy_rows - ROWS)
 
     def pixel_of(tile: Array, row: Array) -> Array:
         pixel = first_pixel(tile) + row
-        return jnp.where(pixel >= tile * TILE, pixel, pixels)
+        return jnp.where(pixel >= tile * ROWS, pixel, pixels)
 
     def fused_backward(
         block: Array,
@@ -99,25 +112,26 @@ def gradients(
         out: tuple[Ref, Ref, Ref],
         *scratch: Ref,
     ) -> None:
-        (dots, dmatrix, dcolumns), (matrix_tiles, column_tiles, loaded, *stages) = out, scratch
+        (dots, dmatrix, dcolumns), (matrix_tiles, column_tiles, *stages) = out, scratch
         split, part, block = unravel(block, blocks)
-        own_step = block * warpgroups + warpgroup  # a part's last block may have steps to spare
+        own_step = block * warpgroups + warpgroup
+        exists = own_step < tiling.steps  # a part's last block may have steps to spare
         plane, (channel_tile, tap) = part * tiling.steps + own_step, tiling.locate(part, own_step)
         corners = CornerLoader(sampler, x, points, pixel_of, one_group_a_step=True)
 
         def step(i: Index) -> Step:
-            return Step(split * tiles + i, channel_tile, tap)
+            return Step(split * count + i, channel_tile, tap)
 
-        def dy_tile(i: Array) -> Ref:
-            rows = pl.ds(pl.multiple_of(first_pixel(step(i).pixel_tile), _TMA_ROWS), TILE)
-            return dy.at[rows, pl.ds(part * features, features)]
+        def dy_corner(i: Array) -> tuple[Array, Array]:
+            return first_pixel(step(i).pixel_tile), part * vectors
 
-        dy_tiles = Pipeline(dy_tile, tiles, warpgroup, *stages)
-        matrix_tile = matrix_tiles.at[warpgroup]
-        dy_tiles.start()
-        source = tiling.matrix_tile(matrix, part, jnp.minimum(own_step, tiling.steps - 1))
-        plgpu.copy_gmem_to_smem(source, matrix_tile, loaded.at[warpgroup])
-        plgpu.barrier_wait(loaded.at[warpgroup])
+        feed = Feed(dy, dy_corner, count, warpgroup, stages)
+        pipeline.start(feed)
+        matrix_tile = Tile(matrix_tiles, warpgroup, tiling.tile, vectors)
+        first_row = jnp.minimum(plane, planes - 1) * tiling.tile
+        matrix_tile.copy(matrix, first_row, 0, registers.thread_index(), WARPGROUP)
+        shared_memory.finish_copies()
+        products.publish()
 
         def prefetch(i: Index, numbers: Any) -> Any:
             stencils = corners.stencils(step(i), numbers)
@@ -127,78 +141,65 @@ def gradients(
 
         def output_row(i: Array, r: Index) -> tuple[Array, Array]:
             """Whether this thread's row `r` has results, and their row in `dots` and `dcolumns`."""
-            pixel = pixel_of(step(i).pixel_tile, wgmma.row(r))
-            return (pixel < pixels) & (own_step < tiling.steps), plane * pixels + pixel
+            pixel = pixel_of(step(i).pixel_tile, tiles.row(r))
+            return (pixel < pixels) & exists, plane * pixels + pixel
 
         def store_tile(i: Array, cotangents: Sequence[Sequence[Array]], sums: list[Array]) -> None:
-            valid, row = output_row(i, _QUAD.lane() >> 1)
-            memory.store_row(dots, 2 * row + (_QUAD.lane() & 1), _QUAD.reduce_scatter(sums), valid)
+            valid, row = output_row(i, quad.lane() >> 1)
+            memory.store_row(dots, 2 * row + (quad.lane() & 1), quad.reduce_scatter(sums), valid)
             for r, h in np.ndindex(2, 2) if with_columns else ():
                 valid, row = output_row(i, r)
                 index = corners.vector(row, h)
                 memory.store(dcolumns, index, cotangents[r][h], where=valid, streaming=True)
 
-        def accumulate(accumulator: Ref) -> Array:
-            def add_tile(i: Array, prefetched: Any) -> Any:
-                (stencils, numbers), rows = prefetched
-                incoming = dy_tiles.wait(i)
-                fragments = wgmma.split(_times_transposed(incoming, matrix_tile))
-                cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
-                rows = rows + [corners.load(stencils, channel_tile, r) for r in range(len(rows), 2)]
-                sums = _row_dots(cotangents[0], rows[0]) + _row_dots(cotangents[1], rows[1])
-                columns = column_tiles.at[warpgroup, i & 1]
-                columns[...] = blend_tile(rows)
-                plgpu.commit_smem()
-                wgmma.multiply(accumulator, columns, incoming, transpose="a")
-                following = prefetch(i + 1, numbers)
-                store_tile(i, cotangents, sums)
-                dy_tiles.release(i - 1)
-                return following
+        def add_tile(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            gradient, ((stencils, numbers), rows) = state
+            incoming = pipeline.wait(feed, i)
+            product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
+            fragments = tiles.as_fragments(products.wait(product), tiling.width)
+            cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
+            rows = rows + [corners.load(stencils, channel_tile, r) for r in range(len(rows), 2)]
+            sums = _row_dots(cotangents[0], rows[0]) + _row_dots(cotangents[1], rows[1])
+            columns = Tile(column_tiles, 2 * warpgroup + (i & 1), ROWS, LINE)
+            for r, h in np.ndindex(2, 2):
+                index = columns.index(tiles.row(r), corners.vector(0, h))
+                shared_memory.store(column_tiles, index, rows[r][h].blend(), index >= 0)
+            products.publish()
+            gradient = outer.add(gradient, columns, incoming)
+            following = prefetch(i + 1, numbers)
+            store_tile(i, cotangents, sums)
+            pipeline.release(feed, i - 1)
+            return gradient, following
 
-            loop(tiles, add_tile, prefetch(0, corners.numbers(step(0))))
-            return accumulator[...]
+        gradient, _ = loop(count, add_tile, (outer.zeros(), prefetch(0, corners.numbers(step(0)))))
+        for share, row, vector, values in outer.pieces(gradient):
+            shape = config.splits, outer.shares, planes, tiling.tile, features // values.shape[1]
+            index = ravel((split, share, plane, row, vector), shape)
+            memory.store(
+                dmatrix, index, values, where=(index >= 0) & (share < outer.shares) & exists
+            )
 
-        gradient = wgmma.with_accumulator(features, accumulate)
-        tile = split * tiling.parts * tiling.steps + plane
-        _store_gradient(dmatrix, tile, gradient, exists=own_step < tiling.steps)
-
-    matrix = wgmma.interleave(tiling.matrix(kernel), 0)
+    matrices = tiles.interleave(tiling.matrices(rounded(kernel)), 1, run=2)
     spare = (0, dy_rows - pixels), (0, 0), (0, features - tiling.features)
     dy = jnp.pad(dy.reshape(pixels, tiling.parts, -1), spare).reshape(dy_rows, -1)
-    planes = tiling.parts * tiling.steps, pixels
     dots, dmatrix, dcolumns = grid.run_blocks(
         fused_backward,
-        (x, points, matrix, dy),
+        (x, points, matrices.reshape(-1, features), dy),
         (
-            jax.ShapeDtypeStruct((*planes, len(sampler.corners)), jnp.float32),
-            jax.ShapeDtypeStruct((config.splits, *matrix.shape), jnp.float32),
-            jax.ShapeDtypeStruct((*planes, TILE), x.dtype) if with_columns else None,
+            jax.ShapeDtypeStruct((planes, pixels, len(sampler.corners)), jnp.float32),
+            jax.ShapeDtypeStruct((config.splits * outer.shares, *matrices.shape), jnp.float32),
+            jax.ShapeDtypeStruct((planes, pixels, tiling.tile), x.dtype) if with_columns else None,
         ),
         blocks=math.prod(blocks),
         warpgroups=warpgroups,
-        scratch=[
-            wgmma.shared((warpgroups, TILE, features), x.dtype),
-            # Two tiles, since a warp may write the next while others still multiply the last.
-            wgmma.shared((warpgroups, 2, TILE, TILE), x.dtype),
-            plgpu.Barrier(num_barriers=warpgroups),
-            *Pipeline.scratch(config.stages, features, x.dtype, warpgroups),
-        ],
+        scratch=[*config.arrays()[:2], *pipeline.scratch(x.dtype)],
     )
-    (dkernel,) = jax.linear_transpose(tiling.matrix, kernel.astype(jnp.float32))(dmatrix.sum(0))
+    (dkernel,) = jax.linear_transpose(tiling.matrices, kernel.astype(jnp.float32))(dmatrix.sum(0))
+    layout = Planes(x.shape[-1], tiling.tile)
     dpoints = point_gradients(
-        sampler, points, Planes(x.shape[-1]), dots, config.dot_warpgroups, config.dots_in_flight
+        sampler, points, layout, dots, config.dot_warpgroups, config.dots_in_flight
     )
     return dpoints, dkernel, dcolumns
-
-
-def _times_transposed(a: Ref, b: Ref) -> Array:
-    """`a @ b.T`. This also waits for the products before it."""
-
-    def multiply(product: Ref) -> Array:
-        wgmma.multiply(product, a, b, transpose="b")
-        return product[...]
-
-    return wgmma.with_accumulator(TILE, multiply)
 
 
 def _row_dots(cotangents: Sequence[Array], row: Sequence[Corners]) -> list[Array]:
@@ -208,16 +209,3 @@ def _row_dots(cotangents: Sequence[Array], row: Sequence[Corners]) -> list[Array
         for cotangent, corners in zip(cotangents, row, strict=True)
     ]
     return [total(first + second) for first, second in zip(*products, strict=True)]
-
-
-def _store_gradient(ref: Ref, tile: Array, gradient: Array, exists: Array) -> None:
-    """Stores the `tile`-th 64 rows of `ref`, back in the order of the channels."""
-    for k, fragment in enumerate(wgmma.split(gradient)):
-        row = tile * TILE + wgmma.interleaved(wgmma.row(k & 1))
-        numbers = registers.unpack(fragment)
-        for i in range(0, WIDTH, 2):
-            column = wgmma.interleaved(wgmma.vector(k >> 1) * WIDTH + i)
-            index = (row * gradient.shape[1] + column) >> 1
-            memory.store(
-                ref, index, registers.pack(numbers[i : i + 2]), where=(index >= 0) & exists
-            )

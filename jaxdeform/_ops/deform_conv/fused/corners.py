@@ -5,6 +5,7 @@ wait for memory, so they make each call as far ahead of the next as their regist
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +13,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._mosaic import memory, registers, wgmma
+from jaxdeform._mosaic import memory, registers, tiles
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.subwarp import Subwarp
-from jaxdeform._mosaic.wgmma import QUAD, TILE, WIDTH
+from jaxdeform._mosaic.tiles import LINE, QUAD
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
 from jaxdeform._shapes.indexing import Index, cdiv, split_index
-
-_TILE_VECTORS = TILE // WIDTH
 
 
 class Step(NamedTuple):
@@ -42,9 +41,10 @@ class Corners(NamedTuple):
     def blend(self) -> Array:
         total = registers.scale(self.values[0], self.coefficients[0])
         for row, coefficient, values in list(zip(*self, strict=True))[1:]:
-            inside = registers.pack([row >= 0] * WIDTH)
+            inside = registers.pack([row >= 0] * values.shape[1])
             total = jnp.where(inside, total + registers.scale(values, coefficient), total)
-        return total.astype(self.values[0].dtype)
+        dtype = self.values[0].dtype
+        return registers.round_to_tf32(total) if dtype == jnp.float32 else total.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +57,12 @@ class CornerLoader:
     pixel: Callable[[Array, Array], Array]  # of a tile's row, through all images or past them
     one_group_a_step: bool
 
-    def vector(self, channel_tile: Array, h: Index) -> Array:
+    def vector(self, channel_tile: Index, h: Index) -> Array:
         """The vector, among all channels, that this thread loads `h`-th.
 
         Odd quads start with the other half of a cache line, which is in other banks.
         """
-        return channel_tile * _TILE_VECTORS + wgmma.vector(h ^ _odd_quad())
+        return channel_tile * LINE + tiles.vector(h ^ _odd_quad())
 
     def numbers(self, step: Step) -> list[Any]:
         """The offsets and masks of the samples whose stencils this thread works out."""
@@ -79,17 +79,16 @@ class CornerLoader:
         subwarp = self._subwarp
         owners = [divmod(k, subwarp.lanes) for k in range(r, self._stencil_count, 2)]
         needed = [subwarp.broadcast(stencils[i], lane) for i, lane in owners]
-        fragments = []
+        load, fragments = functools.partial(memory.load, self.x, width=subwarp.width), []
         for h in 0, 1:
             (rows, coefficients), (_, vector) = (
                 needed[h % len(needed)],
                 self._place(channel_tile, h),
             )
-            ragged = subwarp.vectors % _TILE_VECTORS
+            ragged = subwarp.vectors % LINE
             where = vector < subwarp.vectors if ragged else registers.thread_index() >= 0
-            values = [memory.load(self.x, rows[0] + vector, WIDTH, where=where & (rows[0] >= 0))]
-            for row in rows[1:]:
-                values.append(memory.load(self.x, jnp.maximum(row, 0) + vector, WIDTH, where=where))
+            values = [load(rows[0] + vector, where=where & (rows[0] >= 0))]
+            values += [load(jnp.maximum(row, 0) + vector, where=where) for row in rows[1:]]
             fragments.append(Corners(rows, coefficients, values))
         return fragments
 
@@ -97,7 +96,7 @@ class CornerLoader:
         places = []
         for first in range(0, self._stencil_count, self._subwarp.lanes):
             fragment = first + self._subwarp.lane()
-            pixel = self.pixel(step.pixel_tile, wgmma.row(fragment & 1))
+            pixel = self.pixel(step.pixel_tile, tiles.row(fragment & 1))
             image, query = split_index(pixel, self.points.shape[1])
             group, _ = self._place(step.channel_tile, fragment >> 1)
             places.append((image, query, group, step.tap))
@@ -107,7 +106,7 @@ class CornerLoader:
         """A group, and a vector of it."""
         if not self.one_group_a_step:
             return split_index(self.vector(channel_tile, h), self._subwarp.vectors)
-        group, tile = split_index(channel_tile, cdiv(self._subwarp.vectors, _TILE_VECTORS))
+        group, tile = split_index(channel_tile, cdiv(self._subwarp.vectors, LINE))
         return registers.zeros(dtype=jnp.int32) + group, self.vector(tile, h)
 
     @property
@@ -118,8 +117,9 @@ class CornerLoader:
     @property
     def _subwarp(self) -> Subwarp:
         """The lanes that need the same stencils."""
-        vectors = self.x.shape[-1] // WIDTH
-        return Subwarp(WIDTH, vectors, 2 if self.one_group_a_step else math.gcd(vectors, QUAD))
+        width = tiles.width(self.x.dtype)
+        vectors = self.x.shape[-1] // width
+        return Subwarp(width, vectors, 2 if self.one_group_a_step else math.gcd(vectors, QUAD))
 
 
 def swap_in_odd_quads(row: Sequence[Array]) -> list[Array]:
@@ -127,11 +127,11 @@ def swap_in_odd_quads(row: Sequence[Array]) -> list[Array]:
     return [registers.where(_odd_quad() == 1, row[1 - h], row[h]) for h in (0, 1)]
 
 
-def blend_tile(rows: Sequence[Sequence[Corners]]) -> Array:
+def blend_fragments(rows: Sequence[Sequence[Corners]]) -> list[Array]:
     """The columns, from both rows of `CornerLoader.load`."""
     blended = [[corners.blend() for corners in row] for row in rows]
     pairs = zip(*map(swap_in_odd_quads, blended), strict=True)
-    return wgmma.join([fragment for pair in pairs for fragment in pair])
+    return [fragment for pair in pairs for fragment in pair]
 
 
 def _odd_quad() -> Array:

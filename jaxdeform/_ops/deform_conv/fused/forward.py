@@ -2,12 +2,13 @@
 
     x       (images, pixels, groups, depth)
     points  (images, queries, groups, taps), each with an offset and a mask
-    matrix  (parts * steps * 64, padded features), from `Tiling.matrix`
-    y       (images, queries, features)
+    matrix  (parts * steps * padded features, a tile of channels)
+    y       (splits, images, queries, features), to be summed
 
 A block owns a patch of the output's pixels in one part, and its warpgroups share each step's tile
-of the matrix. A warpgroup owns the accumulator of 64 of those pixels. It blends a step's samples,
-and hands them to the tensor cores while it loads the next. A thread blends 16 channels of 2 pixels.
+of the matrix. A warpgroup owns the sums of 64 of those pixels. It blends a step's samples, and
+hands them to the tensor cores while it loads the next. A thread blends two vectors of two pixels.
+Where pixels are too few to fill the GPU, the steps are split over blocks too.
 """
 
 import dataclasses
@@ -16,79 +17,95 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._mosaic import grid, memory, wgmma
+from jaxdeform._mosaic import grid, memory, tiles
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._mosaic.wgmma import TILE, WIDTH
-from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Step, blend_tile
-from jaxdeform._ops.deform_conv.fused.pipeline import Pipeline
-from jaxdeform._ops.deform_conv.fused.tiling import Tiling
+from jaxdeform._mosaic.products import Products, Sums
+from jaxdeform._mosaic.tiles import ROWS
+from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Step, blend_fragments
+from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
+from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Index, cdiv, split_index
+from jaxdeform._shapes.indexing import Index, cdiv, ravel, unravel
 
 
 @dataclasses.dataclass(frozen=True)
 class FusedForward:
     tiling: Tiling
-    warpgroups: int
-    stages: int
+    products: Products
+    pipeline: Pipeline
     patch_height: int
+    splits: int  # which divide the steps
+    prefetch: bool  # whether a step's corners are loaded before the last step's product starts
 
 
 def convolve(
     config: FusedForward, sampler: WindowSampler, x: Array, points: Points, kernel: Array
 ) -> Array:
-    (images, queries, _, _), tiling, warpgroups = points.shape, config.tiling, config.warpgroups
+    tiling, products, pipeline = config.tiling, config.products, config.pipeline
+    (images, queries, _, _), warpgroups = points.shape, pipeline.warpgroups
     patches = Patches.over(images, sampler.window.output, config.patch_height)
-    vectors = tiling.features // WIDTH
+    blocks = cdiv(patches.size, warpgroups * ROWS), config.splits, tiling.parts
+    out_shape = config.splits, images * queries, tiling.parts, tiling.features // tiling.width
+    steps = tiling.steps // config.splits
 
     def pixel_of(tile: Array, row: Array) -> Array:
-        return patches.pixel(tile * TILE + row)
+        return patches.pixel(tile * ROWS + row)
 
     def fused_forward(
         block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *stages: Ref
     ) -> None:
-        patch, part = split_index(block, tiling.parts)
-        tile = patch * warpgroups + warpgroup
+        patch, split, part = unravel(block, blocks)
+        tile, first = patch * warpgroups + warpgroup, split * steps
         corners = CornerLoader(sampler, x, points, pixel_of, tiling.one_group_a_step)
-        matrix_tiles = Pipeline(
-            lambda i: tiling.matrix_tile(matrix, part, i), tiling.steps, warpgroup, *stages
-        )
-        matrix_tiles.start()
+
+        def matrix_corner(i: Array) -> tuple[Array, int]:
+            return (part * tiling.steps + first + i) * tiling.padded_features, 0
+
+        feed = Feed(matrix, matrix_corner, steps, warpgroup, stages)
+        pipeline.start(feed)
 
         def step(i: Index) -> Step:
-            return Step(tile, *tiling.locate(part, jnp.int32(i)))
+            return Step(tile, *tiling.locate(part, first + i))
 
-        def accumulate(accumulator: Ref) -> Array:
-            def add_step(i: Array, numbers: Any) -> Any:
-                stencils = corners.stencils(step(i), numbers)
-                following = corners.numbers(step(i + 1))
-                rows = [corners.load(stencils, step(i).channel_tile, r) for r in (0, 1)]
-                plgpu.wgmma_wait(0)  # which frees the registers of the last step's columns
-                wgmma.multiply(accumulator, blend_tile(rows), matrix_tiles.wait(i))
-                matrix_tiles.release(i - 1)
-                return following
+        def load(i: Index, numbers: Any) -> Any:
+            stencils = corners.stencils(step(i), numbers)
+            following = corners.numbers(step(i + 1))
+            return following, [corners.load(stencils, step(i).channel_tile, r) for r in (0, 1)]
 
-            loop(tiling.steps, add_step, corners.numbers(step(0)))
-            return accumulator[...]
+        def add_step(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            sums, ahead = state
+            numbers, rows = ahead if config.prefetch else load(i, ahead)
+            products.wait()  # which frees the registers of the last step's columns
+            columns = blend_fragments(rows)
+            ahead = load(i + 1, numbers) if config.prefetch else numbers
+            sums = products.multiply(sums, columns, pipeline.wait(feed, i))
+            pipeline.release(feed, i - 1)
+            return sums, ahead
 
-        y = wgmma.with_accumulator(tiling.padded_features, accumulate)
-        for k, fragment in enumerate(wgmma.split(y)):
-            pixel, vector = pixel_of(tile, wgmma.row(k & 1)), wgmma.vector(k >> 1)
-            where = (pixel < images * queries) & (vector < vectors)
-            memory.store(
-                out, (pixel * tiling.parts + part) * vectors + vector, fragment, where=where
-            )
+        numbers = corners.numbers(step(0))
+        state = (
+            tiles.zeros(tiling.padded_features),
+            load(0, numbers) if config.prefetch else numbers,
+        )
+        sums = products.wait(loop(steps, add_step, state)[0])
+        for k, fragment in enumerate(tiles.as_fragments(sums, tiling.width)):
+            pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
+            where = (pixel < images * queries) & (vector < out_shape[-1])
+            memory.store(out, ravel((split, pixel, part, vector), out_shape), fragment, where=where)
 
-    return grid.run_blocks(
+    matrix = tiling.matrices(rounded(kernel)).swapaxes(1, 2)
+    matrix = tiles.interleave(tiles.interleave(matrix, 1, run=2), 2, run=tiling.width // 4)
+    dtype = x.dtype if config.splits == 1 else jnp.float32
+    y = grid.run_blocks(
         fused_forward,
-        (x, points, wgmma.interleave(wgmma.interleave(tiling.matrix(kernel), 0), 1)),
-        jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
-        blocks=cdiv(patches.size, warpgroups * TILE) * tiling.parts,
+        (x, points, matrix.reshape(-1, tiling.tile)),
+        jax.ShapeDtypeStruct((config.splits, images, queries, kernel.shape[-1]), dtype),
+        blocks=blocks[0] * blocks[1] * blocks[2],
         warpgroups=warpgroups,
-        scratch=Pipeline.scratch(config.stages, tiling.padded_features, x.dtype, warpgroups),
+        scratch=pipeline.scratch(x.dtype),
     )
+    return y[0] if config.splits == 1 else y.sum(0).astype(x.dtype)

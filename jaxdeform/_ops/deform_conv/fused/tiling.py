@@ -3,21 +3,23 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
-from jax.experimental import pallas as pl
+import numpy as np
+from jax import Array, lax
 
-from jaxdeform._mosaic.memory import Ref
-from jaxdeform._mosaic.wgmma import TILE
+from jaxdeform._mosaic import tiles
+from jaxdeform._mosaic.tiles import LINE
 from jaxdeform._shapes.indexing import cdiv, split_index
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The convolution is independent parts. A step of a part is one tap of a tile of 64 channels.
+    """The convolution is independent parts. A step of a part is one tap of a tile of channels.
 
-    A part is a weight group, or as many narrow ones as fill a tile, along its matrix's diagonal.
+    A tile is a cache line: 64 channels in 16 bits, or 32 in float32. A part is a weight group, or
+    as many narrow ones as fill a tile, along its matrix's diagonal.
     """
 
+    dtype: np.dtype
     taps: int
     parts: int
     merged: int  # weight groups in a part
@@ -26,8 +28,16 @@ class Tiling:
     one_group_a_step: bool  # whether a step's channels all have the same offsets
 
     @property
+    def width(self) -> int:
+        return tiles.width(self.dtype)
+
+    @property
+    def tile(self) -> int:
+        return LINE * self.width
+
+    @property
     def channel_tiles(self) -> int:
-        return cdiv(self.channels, TILE)
+        return cdiv(self.channels, self.tile)
 
     @property
     def steps(self) -> int:
@@ -35,7 +45,7 @@ class Tiling:
 
     @property
     def padded_features(self) -> int:
-        return cdiv(self.features, TILE) * TILE
+        return cdiv(self.features, self.tile) * self.tile
 
     def locate(self, part: Array, step: Array) -> tuple[Array, Array]:
         """A step's tile among all channels, and its tap. A step past the end gets no valid tap.
@@ -45,16 +55,18 @@ class Tiling:
         tile, tap = split_index(step, self.taps)
         return part * self.channel_tiles + tile, jnp.where(step < self.steps, tap, self.taps)
 
-    def matrix(self, kernel: Array) -> Array:
-        """The convolution's kernel as `(parts * steps * 64, padded_features)`."""
+    def matrices(self, kernel: Array) -> Array:
+        """The convolution's kernel as `(parts * steps, tile, padded_features)`."""
         kernel = kernel.reshape(self.taps, 1, kernel.shape[-2], self.parts, self.merged, -1)
         diagonal = jnp.eye(self.merged, dtype=bool).reshape(1, self.merged, 1, 1, self.merged, 1)
         kernel = jnp.where(diagonal, kernel, 0).reshape(self.taps, self.channels, self.parts, -1)
-        tiles, features = self.channel_tiles, self.padded_features
-        spare = 0, tiles * TILE - self.channels, 0, features - self.features
+        count, features = self.channel_tiles, self.padded_features
+        spare = 0, count * self.tile - self.channels, 0, features - self.features
         kernel = jnp.pad(kernel, [(0, size) for size in spare])
-        kernel = kernel.reshape(self.taps, tiles, TILE, self.parts, features)
-        return kernel.transpose(3, 1, 0, 2, 4).reshape(-1, features)
+        kernel = kernel.reshape(self.taps, count, self.tile, self.parts, features)
+        return kernel.transpose(3, 1, 0, 2, 4).reshape(-1, self.tile, features)
 
-    def matrix_tile(self, matrix: Ref, part: Array, step: Array) -> Ref:
-        return matrix.at[pl.ds((part * self.steps + step) * TILE, TILE)]
+
+def rounded(kernel: Array) -> Array:
+    """float32 to the nearest tf32, which the tensor cores would otherwise cut it down to."""
+    return lax.reduce_precision(kernel, 8, 10) if kernel.dtype == jnp.float32 else kernel

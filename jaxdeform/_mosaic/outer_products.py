@@ -1,0 +1,100 @@
+"""Sums of `a.T @ b` over tiles of 64 rows, where `a` is one line wide.
+
+The sums come out in `shares` that are still to be added, as `Piece`s.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxdeform._mosaic import mma, registers, shared_memory, tiles, warp
+from jaxdeform._mosaic.products import Products, Sums
+from jaxdeform._mosaic.tiles import BAND, LINE, QUAD, ROWS, Tile
+from jaxdeform._shapes.indexing import Index, split_index
+
+_SIDE = 32  # the float32s in a line
+MAX_FLOAT32_COLUMNS = warp.IN_A_WARPGROUP * _SIDE
+
+
+class Piece(NamedTuple):
+    share: Index  # which may be past the last, in a warp that had no work
+    row: Array
+    vector: Array  # of the row, in units of `values`
+    values: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Halves:
+    """Tensor cores can read 16-bit tiles transposed."""
+
+    products: Products
+    columns: int
+    shares = 1
+
+    def zeros(self) -> Sums:
+        return tiles.zeros(self.columns)
+
+    def add(self, sums: Sums, a: Tile, b: Tile) -> Sums:
+        return self.products.multiply_transposed(sums, a, b)
+
+    def pieces(self, sums: Sums) -> Iterator[Piece]:
+        for k, pair in enumerate(self.products.wait(sums)):
+            yield Piece(0, tiles.row(k & 1), tiles.vector(k >> 1), pair)
+
+
+@dataclasses.dataclass(frozen=True)
+class Floats:
+    """No instruction transposes float32, so threads load plain vectors, and each number of a vector
+    goes to another `mma`. A warp sums 32 x 32 for one line of `b`, over a share of the rows.
+    """
+
+    columns: int
+
+    @property
+    def shares(self) -> int:
+        return MAX_FLOAT32_COLUMNS // self.columns
+
+    def zeros(self) -> Sums:
+        return [registers.zeros(2)] * 16
+
+    def add(self, sums: Sums, a: Tile, b: Tile) -> Sums:
+        (share, line), sums = self._place(), list(sums)
+        bands, works = ROWS // BAND // self.shares, share < self.shares
+
+        def load(tile: Tile, line: Index, band: int, k: int) -> list[Array]:
+            # The lanes of a quad take every second row, and so meet different banks.
+            index = tile.index(mma.column() + k, mma.row()) + tile.distance(share * bands, line)
+            vector = shared_memory.load(tile.ref, index, works, offset=tile.distance(band))
+            return [registers.pack([number]) for number in registers.unpack(vector)]
+
+        for band in range(bands):
+            left, right = (
+                [load(a, 0, band, k) for k in (0, 1)],
+                [load(b, line, band, k) for k in (0, 1)],
+            )
+            for m, n in np.ndindex(2, 4):
+                own = slice(8 * m + 2 * n, 8 * m + 2 * n + 2)
+                rows = [numbers[2 * m + r] for numbers in left for r in (0, 1)]
+                sums[own] = mma.multiply(sums[own], rows, [numbers[n] for numbers in right])
+        return sums
+
+    def pieces(self, sums: Sums) -> Iterator[Piece]:
+        share, line = self._place()
+        for m, r in np.ndindex(2, 2):
+            pairs = map(registers.unpack, sums[8 * m + r : 8 * m + 8 : 2])
+            for k, numbers in enumerate(zip(*pairs, strict=True)):
+                row, vector = QUAD * mma.row() + 2 * m + r, line * LINE + mma.column() + k
+                yield Piece(share, row, vector, registers.pack(numbers))
+
+    def _place(self) -> tuple[Array, Array]:
+        return split_index(warp.index(), self.columns // _SIDE)
+
+
+def of(products: Products, dtype: DTypeLike, columns: int) -> Halves | Floats:
+    """For a `b` of so many columns."""
+    return Floats(columns) if dtype == jnp.float32 else Halves(products, columns)
