@@ -72,15 +72,12 @@ class Floats:
             vector = shared_memory.load(tile.ref, index, works, offset=tile.distance(band))
             return [registers.pack([number]) for number in registers.unpack(vector)]
 
-        for band in range(bands):
-            left, right = (
-                [load(a, 0, band, k) for k in (0, 1)],
-                [load(b, line, band, k) for k in (0, 1)],
-            )
+        # Four rows at a time, since eight would take operands from two vectors, and so moves.
+        for band, k in np.ndindex(bands, 2):
+            left, right = load(a, 0, band, k), load(b, line, band, k)
             for m, n in np.ndindex(2, 4):
                 own = slice(8 * m + 2 * n, 8 * m + 2 * n + 2)
-                rows = [numbers[2 * m + r] for numbers in left for r in (0, 1)]
-                sums[own] = mma.multiply(sums[own], rows, [numbers[n] for numbers in right])
+                sums[own] = mma.multiply(sums[own], left[2 * m : 2 * m + 2], [right[n]])
         return sums
 
     def pieces(self, sums: Sums) -> Iterator[Piece]:

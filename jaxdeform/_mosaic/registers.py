@@ -94,17 +94,6 @@ def reciprocal(values: Array) -> Array:
     return _approximate("rcp", values)
 
 
-def round_to_tf32(values: Array) -> Array:
-    """float32 to the nearest with 10 bits of mantissa. Tensor cores ignore the other bits."""
-
-    def each(register: ir.Value) -> ir.Value:
-        code, word = "cvt.rna.tf32.f32 $0, $1;", [ptx.integer(32)]
-        words = [ptx.asm(code, results=word, operands=[n])[0] for n in ptx.elements(register)]
-        return vector.bitcast(register.type, ptx.to_register(words))
-
-    return ptx.per_thread(each, (values,), jnp.float32, values.shape[1])
-
-
 def _approximate(instruction: str, values: Array) -> Array:
     def each(register: ir.Value) -> ir.Value:
         code, numbers = f"{instruction}.approx.ftz.f32 $0, $1;", []

@@ -15,7 +15,7 @@ from jaxdeform._mosaic import mma, ptx, tiles
 from jaxdeform._mosaic.tiles import LINE, Tile
 
 MAX_COLUMNS = 256  # of the sums
-_SWIZZLE_128 = 1 << 62
+_SWIZZLE_128 = 1 << 30  # in a descriptor's high word
 
 
 def multiply(
@@ -29,7 +29,7 @@ def multiply(
     fragments = [] if isinstance(a, Tile) else a
     flags = f", {int(transposed)}" * len(in_memory) * (kind != "tf32")
 
-    code = "{ .reg .b64 a, b; wgmma.fence.sync.aligned; "
+    code = "{ .reg .b64 a, b; .reg .b32 low; wgmma.fence.sync.aligned; "
     for k in range(b.rows // depth if transposed else b.vectors // 2):
         code += _describe("b", 2 * count, b, k, transposed)
         if isinstance(a, Tile):
@@ -66,9 +66,8 @@ def _describe(name: str, start: int, tile: Tile, k: int, transposed: bool) -> st
     """Code for the descriptor of a tile's `k`-th 32 bytes of columns, or else 16 rows."""
     line, vector = divmod(2 * k, LINE)
     offset = tile.distance(bands=2 * k) if transposed else tile.distance(lines=line) + vector
-    strides = tile.distance(lines=1) << 16 | tile.distance(bands=1) << 32
-    constant = _SWIZZLE_128 | strides | offset
-    return f"cvt.u64.u32 {name}, ${start}; add.u64 {name}, {name}, {constant}; "
+    low, high = tile.distance(lines=1) << 16 | offset, _SWIZZLE_128 | tile.distance(bands=1)
+    return f"add.u32 low, ${start}, {low}; mov.b64 {name}, {{low, {high}}}; "
 
 
 def _start(memory: ir.Value, start: ir.Value) -> ir.Value:

@@ -44,7 +44,7 @@ _MEANINGS = {
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
-        *(arithmetic.exp2, arithmetic.reciprocal, arithmetic.round_to_tf32),
+        *(arithmetic.exp2, arithmetic.reciprocal),
     ),
     shared_memory: (
         lockstep.with_accumulators,

@@ -30,10 +30,6 @@ def reciprocal(values):
     return 1 / values
 
 
-def round_to_tf32(values):
-    return lax.reduce_precision(values, 8, 10)
-
-
 def pack(numbers):
     return lax.concatenate([lax.expand_dims(number, [1]) for number in numbers], 1)
 

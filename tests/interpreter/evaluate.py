@@ -64,11 +64,6 @@ def _divide(a, b):
     return a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b
 
 
-def _reduce_precision(x, exponent_bits, mantissa_bits):
-    fraction, exponent = np.frexp(x)
-    return np.ldexp(np.rint(np.ldexp(fraction, mantissa_bits + 1)), exponent - mantissa_bits - 1)
-
-
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
     return np.expand_dims(x, [a for a in range(len(shape)) if a not in broadcast_dimensions])
 
@@ -107,7 +102,6 @@ _OTHERS = {
     "gather": lambda x, indices, **_: np.take_along_axis(x, indices[:, 0], 0),  # of `shuffle`
     "iota": lambda dtype, shape, **_: np.arange(*shape, dtype=dtype)[:, None],
     "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
-    "reduce_precision": _reduce_precision,
     "slice": lambda x, start_indices, limit_indices, strides: x[
         tuple(map(slice, start_indices, limit_indices))
     ],

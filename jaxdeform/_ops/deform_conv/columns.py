@@ -7,7 +7,7 @@ y, dy   (images, queries, features)
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._sampling import gather
@@ -34,6 +34,7 @@ def gradients(
     dy: Array,
     want_points: bool,
     want_kernel: bool,
+    transposes_dy: bool,
 ) -> tuple[Points, Array | None, Array]:
     """Those of the points, the kernel and the columns."""
     dy, task = _by_group(product, dy), (config, sampler, x, points, product.layout)
@@ -43,6 +44,8 @@ def gradients(
         dpoints, columns = gather.point_gradients(*task, dcolumns, with_columns=want_kernel)
     if want_kernel:
         columns = _by_group(product, gather.columns(*task) if columns is None else columns)
+        if transposes_dy:  # in memory, which the barrier keeps XLA from undoing
+            dy = lax.optimization_barrier(dy.transpose(1, 2, 0)).transpose(2, 0, 1)
         dmatrix = product.einsum("qwr,qwf->wrf", columns, dy, dtype=jnp.float32)
         (dkernel,) = jax.linear_transpose(product.matrix, kernel.astype(jnp.float32))(dmatrix)
     return dpoints, dkernel, dcolumns

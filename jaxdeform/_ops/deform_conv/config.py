@@ -42,6 +42,7 @@ class Config:
     image_gradient: ImageGradient
     forward_chunk: Chunk
     backward_chunk: Chunk
+    transposes_dy: bool = False
 
 
 def select(

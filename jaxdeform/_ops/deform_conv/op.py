@@ -82,6 +82,7 @@ class DeformConv(QueryOp):
                     dy,
                     want_points,
                     want_kernel,
+                    config.transposes_dy,
                 )
             else:
                 layout = Planes(x.shape[-1], route.tiling.tile)

@@ -21,6 +21,11 @@ from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
 from jaxdeform._shapes.indexing import Index, cdiv, split_index
 
+# Tensor cores cut float32 down to tf32, which takes this much of a number on average. Adding it to
+# a sample's weight beforehand rounds the sample, with no instruction for each channel. It is under
+# one unit in tf32's last place, so a sample that tf32 holds exactly stays as it is.
+_CUT = 2**-11 / (2 * math.log(2))
+
 
 class Step(NamedTuple):
     pixel_tile: Array
@@ -43,8 +48,7 @@ class Corners(NamedTuple):
         for row, coefficient, values in list(zip(*self, strict=True))[1:]:
             inside = registers.pack([row >= 0] * values.shape[1])
             total = jnp.where(inside, total + registers.scale(values, coefficient), total)
-        dtype = self.values[0].dtype
-        return registers.round_to_tf32(total) if dtype == jnp.float32 else total.astype(dtype)
+        return total.astype(self.values[0].dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +75,8 @@ class CornerLoader:
     def stencils(self, step: Step, numbers: Sequence[Any]) -> list[Any]:
         pairs = zip(self._places(step), numbers, strict=True)
         samples = [Sample.at(self.sampler, self.points, *place, numbers=n) for place, n in pairs]
-        vectors = self._subwarp.vectors
-        return [(sample.corners(vectors), sample.coefficients()) for sample in samples]
+        vectors, scale = self._subwarp.vectors, 1 + _CUT if self.x.dtype == jnp.float32 else 1
+        return [(s.corners(vectors), s.stencil.coefficients(s.weight * scale)) for s in samples]
 
     def load(self, stencils: Sequence[Any], channel_tile: Array, r: int) -> list[Corners]:
         """For the two fragments of row `r`, in the order of `vector`."""

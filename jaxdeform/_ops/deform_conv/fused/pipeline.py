@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -14,7 +14,7 @@ from jaxdeform._mosaic import registers, shared_memory, tma
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._mosaic.tiles import Tile
-from jaxdeform._shapes.indexing import Index
+from jaxdeform._shapes.indexing import Index, split_index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +35,11 @@ class _Pipeline:
     warpgroups: int
     stages: int
 
+    def _stage(self, i: Array) -> Array:
+        return split_index(i, self.stages)[1]
+
     def _tile(self, ref: Ref, i: Array) -> Tile:
-        return Tile(ref, lax.rem(i, self.stages), self.rows, self.vectors)
+        return Tile(ref, self._stage(i), self.rows, self.vectors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,7 @@ class ByTma(_Pipeline):
 
     def wait(self, feed: Feed, i: Array) -> Tile:
         (stages, _), full, _ = feed.scratch
-        tma.wait(full, lax.rem(i, self.stages))
+        tma.wait(full, self._stage(i))
         return self._tile(stages, i)
 
     def release(self, feed: Feed, i: Array) -> None:
@@ -89,16 +92,16 @@ class ByTma(_Pipeline):
 
         @pl.when((i >= 0) & (i + self.stages < feed.count))
         def refill() -> None:
-            tma.arrive(empty, lax.rem(i, self.stages))
+            tma.arrive(empty, self._stage(i))
 
             @pl.when(feed.warpgroup == 0)
             def _() -> None:
-                tma.wait(empty, lax.rem(i, self.stages))
+                tma.wait(empty, self._stage(i))
                 self._fetch(feed, i + self.stages)
 
     def _fetch(self, feed: Feed, i: Array) -> None:
         stages, full, _ = feed.scratch
-        tma.copy(feed.source, *feed.corner(i), stages, lax.rem(i, self.stages), full)
+        tma.copy(feed.source, *feed.corner(i), stages, self._stage(i), full)
 
 
 Pipeline = ByThreads | ByTma
