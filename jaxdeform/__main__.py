@@ -18,10 +18,14 @@ from jaxdeform._runtime.lowering import why_no_kernels
 from jaxdeform._runtime.routes import configs
 from jaxdeform._shapes.indexing import Shape
 
-_LIMITS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
+_LIMITS = {"float32": 1e-5, "tf32": 2e-3, "bfloat16": 1e-2, "float16": 2e-3}
 _BATCH = (4099,)  # ragged, and large enough for the kernels that only large inputs take
-# And one whose images are large enough for their gradient to go by bins.
-_EXAMPLES = [*EXAMPLES, Example(jaxdeform.grid_sample, {"x": (40, 40, 1), "grid": (50, 50, 2)})]
+_EXAMPLES = [
+    *EXAMPLES,
+    # With enough channels for the fused kernels, and enough pixels for the gradient to go by bins.
+    Example(jaxdeform.deform_conv, {"x": (9, 64), "offset": (9, 2), "kernel": (2, 64, 8)}),
+    Example(jaxdeform.grid_sample, {"x": (40, 40, 1), "grid": (50, 50, 2)}),
+]
 
 
 def _both_passes(example: Example, arrays: Any, cotangent: Any, **options: Any) -> Any:
@@ -40,16 +44,22 @@ def _config(example: Example, device: Device) -> Any:
 
 
 def _error(example: Example, dtype: str, batch: Shape = _BATCH) -> float:
-    """The largest relative error of the kernels' output and gradients."""
-    arrays = example.arrays(batch, jnp.dtype(dtype))
+    """The largest relative error of the kernels' output and gradients.
+
+    "tf32" is float32 at the default precision.
+    """
+    arrays = example.arrays(batch, jnp.dtype("float32" if dtype == "tf32" else dtype))
     y = jax.eval_shape(example, arrays)
     inputs = arrays, np.random.default_rng(1).standard_normal(y.shape).astype(y.dtype)
     wide = functools.partial(jax.tree.map, lambda a: np.asarray(a, np.float32))
-    with jax.default_matmul_precision("highest"):
-        got, want = (
-            jax.jit(functools.partial(_both_passes, example, implementation=name))(*values)
-            for name, values in [("pallas", inputs), ("xla", wide(inputs))]
-        )
+
+    def run(implementation: str, precision: str, inputs: Any) -> Any:
+        with jax.default_matmul_precision(precision):
+            both = functools.partial(_both_passes, example, implementation=implementation)
+            return jax.jit(both)(*inputs)
+
+    got = run("pallas", "default" if dtype == "tf32" else "highest", inputs)
+    want = run("xla", "highest", wide(inputs))
     errors = jax.tree.map(lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), wide(got), want)
     return float(np.max(jax.tree.leaves(errors)))
 

@@ -11,6 +11,8 @@ from jaxdeform._runtime.op import Spec
 from tests import reference
 from tests.harness import LIMITS, f16, f32, normal
 
+TF32 = {"precision": "default"}  # for a `Conv`, since the tests' own default is "highest"
+
 
 @dataclasses.dataclass
 class Conv:

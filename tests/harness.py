@@ -83,10 +83,10 @@ def check(function, oracle, arrays, limit=None, route=None):
     return both
 
 
-def check_large(function, arrays, kernels, route):
+def check_large(function, arrays, kernels, route, limit=None):
     """For a GPU: the kernels match XLA in float64, and give the same bits on every run."""
     on_kernels = functools.partial(function, implementation=kernels)
-    both = check(on_kernels, xla_oracle(function), arrays, route=route)
+    both = check(on_kernels, xla_oracle(function), arrays, limit, route)
     first = both()
     for _ in range(3):
         jax.tree.map(np.testing.assert_array_equal, both(), first)

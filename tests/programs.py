@@ -9,9 +9,19 @@ import jax
 import jaxdeform as jd
 from jaxdeform._runtime.op import Spec
 from tests import routes
-from tests.geometry import Conv
+from tests.geometry import TF32, Conv
 from tests.harness import bf16, f16, f32, with_gradients
-from tests.routes import BINS, BITSETS, COLUMNS, DEPTHWISE, DEPTHWISE_FUSED, SORTING, SUMS
+from tests.routes import (
+    BINS,
+    BITSETS,
+    COLUMNS,
+    DEPTHWISE,
+    DEPTHWISE_FUSED,
+    FUSED,
+    FUSED_FORWARD,
+    SORTING,
+    SUMS,
+)
 
 
 @dataclasses.dataclass
@@ -31,8 +41,8 @@ class Program:
         return with_gradients(function).trace(*place(arguments))
 
 
-def conv(case, on_hopper=COLUMNS, to_image=SORTING):
-    return Program(case.function(None), case.types(), COLUMNS | to_image, on_hopper | to_image)
+def conv(case, on_hopper=COLUMNS, elsewhere=COLUMNS, to_image=SORTING):
+    return Program(case.function(None), case.types(), elsewhere | to_image, on_hopper | to_image)
 
 
 def call(op, route, dtype, options=(), **shapes):
@@ -85,10 +95,17 @@ def blocks(dtype, x, **options):
 
 
 PROGRAMS = {
-    "conv": conv(Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16), routes.FUSED),
-    "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), routes.FUSED),
+    "conv": conv(Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16), FUSED, FUSED),
+    "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), FUSED),
+    "conv-tf32": conv(Conv((16, 32, 33, 40), (3, 3), 40, **TF32), FUSED, FUSED),
     "conv-narrow-groups": conv(
-        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), routes.FUSED_FORWARD, BINS
+        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), *[FUSED_FORWARD] * 2, BINS
+    ),
+    # The most shared memory that the forward kernel takes on Ada.
+    "conv-3-d-narrow-groups": conv(
+        Conv((4, 9, 32, 33, 32), (1, 1, 3), 128, offset_groups=4, **TF32),
+        *[FUSED_FORWARD] * 2,
+        BINS,
     ),
     "conv-3-d": conv(Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2)),
     "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe"), to_image=BINS),

@@ -8,11 +8,12 @@ import pytest
 
 import jaxdeform as jd
 from jaxdeform._ops.deform_conv import config
+from jaxdeform._ops.deform_conv.fused.forward import FusedForward
 from jaxdeform._runtime.device import A100, B200, H100
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ByBins
 from tests import reference
-from tests.geometry import Conv, convs
+from tests.geometry import TF32, Conv, convs
 from tests.harness import (
     assert_close,
     bf16,
@@ -30,7 +31,6 @@ from tests.routes import (
     BINS,
     COLUMNS,
     FUSED,
-    FUSED_BACKWARD,
     FUSED_FORWARD,
     ONE_BIN,
     SORTING,
@@ -58,11 +58,17 @@ LARGE = {
     "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
     "fused-one-chunk": Conv((2, 128, 128, 64), (3, 3), 64, dtype=bf16),
     "fused-narrow": Conv((5, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
-    "fused-3-d": Conv((2, 9, 23, 25, 48), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
+    "fused-3-d": Conv((3, 9, 23, 25, 48), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
     "fused-1-d": Conv((7, 2001, 128), (3,), 136, dtype=f16, mask=False),
     "fused-ragged": Conv((5, 51, 83, 112), (2, 2), 112, dtype=f16, border="caffe"),
     "fused-two-groups": Conv((4, 99, 101, 256), (3, 3), 128, (2, 2), offset_groups=2, dtype=bf16),
     "fused-resnext": Conv((4, 33, 42, 256), (3, 3), 256, groups=32, dtype=bf16),
+    "fused-batch-2": Conv((2, 50, 84, 256), (3, 3), 256, dtype=bf16),
+    "tf32": Conv((3, 61, 83, 96), (3, 3), 96, **TF32),
+    "tf32-40": Conv((3, 57, 75, 40), (3, 3), 40, border="mmcv", **TF32),
+    "tf32-200": Conv((2, 50, 84, 200), (3, 3), 200, **TF32),
+    "tf32-resnext": Conv((2, 33, 42, 256), (3, 3), 256, groups=32, **TF32),
+    "tf32-512": Conv((2, 25, 42, 512), (3, 3), 512, **TF32),
     "float32": Conv((2, 50, 84, 112), (5, 5), 96, strides=(2, 2), offset_groups=2),
     "few-samples": Conv((2, 50, 84, 64), (3, 3), 8, strides=(2, 2)),
     "resnext": Conv((2, 25, 42, 128), (3, 3), 128, groups=32, dtype=bf16),
@@ -70,6 +76,14 @@ LARGE = {
     "rgb": Conv((2, 300, 301, 3), (3, 3), 16, border="caffe"),
     "32-bit-keys": Conv((2, 300, 301, 33), (1, 3), 16),
     "70000-images": Conv((70_000, 1, 1, 8), (1, 1), sigma=0.5),
+}
+ROUTES = {  # on Hopper, and on other cards with room for them
+    **dict.fromkeys(["fused", "fused-3-d", "fused-1-d", "fused-batch-2"], (FUSED, COLUMNS)),
+    **dict.fromkeys(["fused-one-chunk", "fused-resnext"], (FUSED, FUSED)),
+    **dict.fromkeys(["tf32", "tf32-40", "tf32-resnext"], (FUSED, FUSED)),
+    **dict.fromkeys(["fused-narrow", "fused-float16"], (FUSED_FORWARD, FUSED_FORWARD)),
+    **dict.fromkeys(["fused-ragged", "fused-two-groups"], (FUSED, FUSED_FORWARD)),
+    "tf32-200": (FUSED_FORWARD, COLUMNS),
 }
 BINNED = {"fused-float16", "fused-narrow", "rgb"}
 
@@ -101,14 +115,12 @@ def test_im2col_matches_the_loop(case, implementation):
 
 
 def large_route(name, device):
-    if not name.startswith("fused") or device.capability != (9, 0):
-        return COLUMNS
-    one_pass = dict.fromkeys(["fused-narrow", "fused-float16"], FUSED_FORWARD)
-    return (one_pass | {"fused-two-groups": FUSED_BACKWARD}).get(name, FUSED)
+    on_hopper, elsewhere = ROUTES.get(name, (COLUMNS, COLUMNS))
+    return on_hopper if device.capability == (9, 0) else elsewhere
 
 
 @pytest.mark.parametrize("card", [H100, A100, B200], ids=["H100", "A100", "B200"])
-def test_hopper_fuses_where_there_is_enough_work_and_all_bin_narrow_groups(card):
+def test_cards_fuse_where_there_is_enough_work_and_bin_narrow_groups(card):
     for name, case in LARGE.items():
         chosen, route = selected(case.function(None), case.types(), card), large_route(name, card)
         assert isinstance(chosen.forward, Gather) == ("fused_forward" not in route), name
@@ -121,7 +133,19 @@ def test_hopper_fuses_where_there_is_enough_work_and_all_bin_narrow_groups(card)
 def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     case = LARGE[name]
     route = large_route(name, device) | (BINS if name in BINNED else SORTING)
-    check_large(case.function(None), case.arrays(), kernels, route)
+    check_large(case.function(None), case.arrays(), kernels, route, case.limit)
+
+
+def test_a_transposed_dy_gives_the_same_gradient(kernels):
+    case = Conv((2, 5, 7, 4), (3, 3), 6, groups=2)
+    transposing = changed(case.function(None), case.types(), transposes_dy=True)
+    check(case.function(transposing), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
+
+
+def test_an_output_too_large_for_the_kernels_to_index_goes_through_the_columns():
+    for side, route in (2048, FusedForward), (4096, Gather):
+        case = Conv((1, side, side, 32), (1, 1), 256, **TF32)
+        assert isinstance(selected(case.function(None), case.types()).forward, route)
 
 
 def test_float64_goes_through_xla():
@@ -166,12 +190,12 @@ def test_chunks_give_the_whole(images, chunk, kernels):
     ("shape", "chunk"),
     [
         ((2, 64, 64, 64), (2, 4096)),
-        ((8, 128, 128, 64), (3, 16384)),
-        ((2, 724, 724, 64), (1, 26209)),
+        ((8, 128, 128, 64), (4, 16384)),
+        ((2, 724, 724, 64), (1, 43682)),
     ],
 )
 def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
-    """A query takes 14,624 bytes: 768 MiB hold three of these images, and half of it 27,533."""
+    """A query takes 9,136 bytes: 768 MiB hold five of these images, and half of it 44,073."""
     case = Conv(shape, (7, 7), 256, dtype=bf16)
     assert selected(case.function(None), case.types()).backward_chunk == config.Chunk(*chunk)
 

@@ -17,11 +17,10 @@ from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.device import A100
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.gather import Gather
-from tests.geometry import Conv
+from tests.geometry import TF32, Conv
 from tests.harness import bf16, check, error, f16, f32, thorough, wide, with_gradients
 from tests.routes import FUSED, FUSED_FORWARD, changed, kernel_names, selected, to_image
 
-TF32 = {"precision": "default"}
 CASES = {
     "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
     "float32": Conv((3, 7, 7, 40), (1, 2), 40, **TF32),
@@ -47,7 +46,7 @@ def card(request, kernels, device):
     return dataclasses.replace(device, capability=capability, multiprocessors=4)
 
 
-def fused(case, card, splits=1, **more):
+def fused(case, card, **more):
     """A case's function on the fused kernels, and their route."""
     types, function, (images, *_, channels) = case.types(), case.function(None), case.x
     pixels, groups = images * math.prod(case.out), case.offset_groups
@@ -55,10 +54,8 @@ def fused(case, card, splits=1, **more):
     x = Spec((images, 1, groups, channels // groups), case.dtype)
     if not (tiling := config.select_tiling(product, x, types["kernel"], card)):
         pytest.skip("too many features for mma")
-    more["forward"] = dataclasses.replace(
-        config.select_forward(tiling, pixels, card), splits=splits
-    )
-    if backward := config.select_backward(tiling, pixels, card):
+    more["forward"] = config.select_forward(tiling, pixels, card)
+    if backward := config.select_backward(tiling, 2 ** len(case.size), pixels, card):
         more["backward"] = backward
     route = (FUSED if backward else FUSED_FORWARD) | to_image(function, types)
     return case.function(changed(function, types, **more)), route
@@ -82,12 +79,6 @@ def test_any_channels_match_the_loop(data, dtype, card):
     groups, length = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 90))
     options = {"offset_groups": groups, "dtype": dtype, **(TF32 if dtype == f32 else {})}
     check_fused(Conv((2, length, groups * depth), (2,), features, **options), card)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(("name", "splits"), [("ragged", 2), ("float32-merged-groups", 3)])
-def test_splits_of_the_steps_give_the_whole(name, splits, card):
-    check_fused(CASES[name], card, splits=splits)
 
 
 @pytest.mark.thorough

@@ -36,18 +36,19 @@ def load(
     index: Array,
     width: int | None = None,
     *,
-    offset: int = 0,
+    offset: int | Array = 0,
     where: Array | None = None,
     prefetch: bool = True,
 ) -> Array:
     """jnp.where(where, ref.reshape(-1, width)[index + offset], 0), or a number if no width.
 
-    `where` defaults to `index >= 0`. An `offset` is folded into the instruction, and costs nothing.
+    `where` defaults to `index >= 0`. An `offset` is folded into the instruction, or else into a
+    pointer that loads with the same one share.
     With `prefetch`, a miss in the L2 cache fetches the whole 128-byte line, for other threads.
     """
     instruction = "ld.global.nc" + ".L2::128B" * prefetch
 
-    def emit(ref: ir.Value, index: ir.Value, where: ir.Value) -> ir.Value:
+    def emit(ref: ir.Value, index: ir.Value, where: ir.Value, offset: Any = offset) -> ir.Value:
         register = ir.VectorType.get((width or 1,), ir.MemRefType(ref.type).element_type)
         words = []
         for access in ptx.Access.all(ref, index, offset, register):
@@ -61,7 +62,8 @@ def load(
         return vector.bitcast(register, ptx.to_register(words))
 
     where = index >= 0 if where is None else where
-    return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, width)
+    varying = [offset] * isinstance(offset, Array)
+    return ptx.per_thread(emit, (ptx.Input(ref), index, where, *varying), ref.dtype, width)
 
 
 def store(

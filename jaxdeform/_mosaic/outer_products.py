@@ -1,6 +1,7 @@
 """Sums of `a.T @ b` over tiles of 64 rows, where `a` is one line wide.
 
-The sums come out in `shares` that are still to be added, as `Piece`s.
+`add` waits for the warpgroup, which has just written `a`. The sums come out as `Piece`s, in
+`shares` that are still to be added.
 """
 
 import dataclasses
@@ -40,6 +41,7 @@ class Halves:
         return tiles.zeros(self.columns)
 
     def add(self, sums: Sums, a: Tile, b: Tile) -> Sums:
+        self.products.publish()
         return self.products.multiply_transposed(sums, a, b)
 
     def pieces(self, sums: Sums) -> Iterator[Piece]:
@@ -63,6 +65,7 @@ class Floats:
         return [registers.zeros(2)] * 16
 
     def add(self, sums: Sums, a: Tile, b: Tile) -> Sums:
+        shared_memory.barrier()
         (share, line), sums = self._place(), list(sums)
         bands, works = ROWS // BAND // self.shares, share < self.shares
 

@@ -63,12 +63,21 @@ class Access:
 
     @classmethod
     def all(
-        cls, ref: ir.Value, index: ir.Value, offset: int, register: ir.Type, plane: int = 1
+        cls,
+        ref: ir.Value,
+        index: ir.Value,
+        offset: int | ir.Value,
+        register: ir.Type,
+        plane: int = 1,
     ) -> list["Access"]:
         """A vector's parts are side by side, or each lies with the same part of a `plane` more."""
         size = _bits(register) // 8
         each, address = math.gcd(size, VECTOR_BYTES), utils.memref_ptr(ref)
-        for count in arith.extsi(integer(64), elements(index)[0]), mgpu.c(offset, integer(64)):
+        for term in (index, offset) if isinstance(offset, int) else (offset, index):
+            if isinstance(term, int):
+                count = mgpu.c(term, integer(64))
+            else:
+                count = arith.extsi(integer(64), elements(term)[0])
             distance = arith.muli(count, mgpu.c(size if plane == 1 else each, integer(64)))
             address = utils.getelementptr(address, [distance], integer(8))
         return [cls(address, each, part, plane) for part in range(size // each)]

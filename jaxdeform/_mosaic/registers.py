@@ -23,6 +23,11 @@ def thread_index() -> Array:
     return ptx.per_thread(index, (), jnp.int32)
 
 
+def always() -> Array:
+    """jnp.full(128, True), for a `where` that compiles to nothing."""
+    return thread_index() >= 0
+
+
 def zeros(width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
     """jnp.zeros((128, width), dtype), or a number a thread if there is no width."""
     shape = ptx.thread_shape(width)

@@ -38,8 +38,8 @@ class _Copies:
 
 
 def _in_shared_memory(item, warpgroups):
-    if isinstance(item, plgpu.RefUnion):
-        return [_in_shared_memory(ref, warpgroups) for ref in item.refs]
+    if isinstance(item, list | plgpu.RefUnion):
+        return [_in_shared_memory(part, warpgroups) for part in getattr(item, "refs", item)]
     if isinstance(item, plgpu.Barrier):
         return Ref((np.prod(item.num_barriers),), None, warpgroups, item.num_arrivals)
     return Ref(item.shape, jnp.dtype(item.dtype), warpgroups)
@@ -74,14 +74,14 @@ def poison(dtype):
 
 def load(ref, index, width=None, *, offset=0, where=None, prefetch=True):
     def function(memory, active, index, where):
-        rows, index, where = _locate(memory[ref], width or 1, index, offset, where & active)
+        rows, index, where = _locate(memory[ref], width or 1, index, 0, where & active)
         values = np.zeros((*where.shape, width or 1), ref.dtype)
         values[where] = rows[index]
         return [values.swapaxes(1, 2) if width else values[..., 0]]
 
     types = (ShapedArray((WARPGROUP, width) if width else (WARPGROUP,), ref.dtype),)
     where = index >= 0 if where is None else where
-    return access_p.bind(index, where, function=function, types=types)[0]
+    return access_p.bind(index + offset, where, function=function, types=types)[0]
 
 
 def store(ref, index, values, *, offset=0, where=None, streaming=False):

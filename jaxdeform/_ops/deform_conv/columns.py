@@ -44,8 +44,9 @@ def gradients(
         dpoints, columns = gather.point_gradients(*task, dcolumns, with_columns=want_kernel)
     if want_kernel:
         columns = _by_group(product, gather.columns(*task) if columns is None else columns)
-        if transposes_dy:  # in memory, which the barrier keeps XLA from undoing
-            dy = lax.optimization_barrier(dy.transpose(1, 2, 0)).transpose(2, 0, 1)
+        if transposes_dy:  # in memory: XLA can choose no other layout for a flat array
+            flat = lax.optimization_barrier(jnp.moveaxis(dy, 0, -1).ravel())
+            dy = jnp.moveaxis(flat.reshape(*dy.shape[1:], -1), -1, 0)
         dmatrix = product.einsum("qwr,qwf->wrf", columns, dy, dtype=jnp.float32)
         (dkernel,) = jax.linear_transpose(product.matrix, kernel.astype(jnp.float32))(dmatrix)
     return dpoints, dkernel, dcolumns

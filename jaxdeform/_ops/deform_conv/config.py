@@ -42,7 +42,7 @@ class Config:
     image_gradient: ImageGradient
     forward_chunk: Chunk
     backward_chunk: Chunk
-    transposes_dy: bool = False
+    transposes_dy: bool  # for the kernel's gradient from the columns
 
 
 def select(
@@ -56,20 +56,23 @@ def select(
 ) -> Config:
     """For an `(images, pixels, groups, depth)` input. `wanted` is as the op orders its operands."""
     _, want_offset, want_kernel, *want_mask = wanted
-    pixels, columns = math.prod(points.shape[:2]), gather(sampler, x, product.layout)
+    pixels, corners = math.prod(points.shape[:2]), len(sampler.corners)
+    columns = gather(sampler, x, product.layout)
     tiling = fused.select_tiling(product, x, kernel, device)
-    forward = tiling and fused.select_forward(tiling, pixels, device)
-    if forward and not fused.forward_pays(forward, pixels, device):
-        forward = None
 
-    # The fused backward pass pays by reading each corner once, for both of its gradients.
-    both = want_kernel and (want_offset or any(want_mask))
+    forward = None
+    countable = pixels * kernel.shape[-1] < 2**31  # on the columns' route, XLA writes the output
+    if tiling and countable and fused.forward_pays(tiling, pixels, device):
+        forward = fused.select_forward(tiling, pixels, device)
+
+    backward = None
     column_bytes = product.taps * product.channels * x.dtype.itemsize
     sort_bytes = product.taps * product.offset_groups * scratch_per_sample(sampler)
-    backward = None
-    if tiling and both and fused.backward_pays(tiling, pixels):
-        chunk = _chunk(x, points, bytes_a_pixel(tiling, len(sampler.corners)) + sort_bytes)
-        backward = fused.select_backward(tiling, chunk.images * chunk.queries, device)
+    # The fused backward pass pays by reading each corner once, for both of its gradients.
+    both = want_kernel and (want_offset or any(want_mask))
+    if tiling and both and fused.backward_pays(tiling, pixels, device):
+        chunk = _chunk(x, points, bytes_a_pixel(tiling, corners) + sort_bytes)
+        backward = fused.select_backward(tiling, corners, chunk.images * chunk.queries, device)
     if not backward:
         chunk = _chunk(x, points, 2 * column_bytes + sort_bytes)  # the columns and their cotangent
 
@@ -77,9 +80,23 @@ def select(
     its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
     shape = chunk.images, chunk.queries, *points.coordinates.shape[2:]
     its_points = Points(Spec(shape, points.coordinates.dtype), None)
-    to_image = image_gradient.select(sampler, its_x, its_points, layout, device)
-    forward_chunk = _chunk(x, points, column_bytes)
-    return Config(forward or columns, backward or columns, to_image, forward_chunk, chunk)
+    return Config(
+        forward or columns,
+        backward or columns,
+        image_gradient.select(sampler, its_x, its_points, layout, device),
+        forward_chunk=_chunk(x, points, column_bytes),
+        backward_chunk=chunk,
+        transposes_dy=_transposes_dy(product, kernel, device),
+    )
+
+
+def _transposes_dy(product: Product, kernel: Spec, device: Device) -> bool:
+    """Hopper's tensor cores read tf32 only along the sum, so a product that must transpose both of
+    its operands is slow. That shows where they, and not the memory, limit it.
+    """
+    in_tf32 = kernel.dtype.itemsize == 4 and product.allows_tf32
+    rows, features = math.prod(kernel.shape[:-1]), kernel.shape[-1] // product.weight_groups
+    return in_tf32 and device.capability == (9, 0) and features > 128 and rows > 4 * features
 
 
 def _chunk(x: Spec, points: Points, query_bytes: int) -> Chunk:

@@ -33,9 +33,17 @@ from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.products import Products, Sums
 from jaxdeform._mosaic.ptx import WARPGROUP
+from jaxdeform._mosaic.registers import always
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._mosaic.tiles import BAND, LINE, QUAD, ROWS, Tile
-from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Corners, Step, swap_in_odd_quads
+from jaxdeform._ops.deform_conv.fused.corners import (
+    CornerLoader,
+    Corners,
+    Sharing,
+    Step,
+    swap_in_odd_quads,
+    vector,
+)
 from jaxdeform._ops.deform_conv.fused.dots import point_gradients
 from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
 from jaxdeform._ops.deform_conv.fused.planes import Planes
@@ -55,18 +63,14 @@ class FusedBackward:
     dot_warpgroups: int
     dots_in_flight: int
 
-    def arrays(self) -> list[Any]:
-        """A block's shared memory: tiles of the matrix, of columns, and of `dy`."""
-        warpgroups, vectors, dtype = (
-            self.pipeline.warpgroups,
-            self.pipeline.vectors,
-            self.tiling.dtype,
-        )
+    def arrays(self, corners: int) -> list[Any]:
+        """A block's shared memory, apart from its pipeline's."""
+        warpgroups, dtype = self.pipeline.warpgroups, self.tiling.dtype
         return [
-            Tile.array(warpgroups, self.tiling.tile, vectors, dtype),
+            Tile.array(warpgroups, self.tiling.tile, self.pipeline.vectors, dtype),
             # Two each, since a warp may write the next columns while others still multiply these.
             Tile.array(2 * warpgroups, ROWS, LINE, dtype),
-            Tile.array(self.pipeline.stages, ROWS, vectors, dtype),
+            Sharing.of(self.tiling).table(warpgroups, corners),
         ]
 
 
@@ -90,7 +94,7 @@ def gradients(
     features, vectors, warpgroups = tiling.padded_features, pipeline.vectors, pipeline.warpgroups
     pixels, planes = math.prod(points.shape[:2]), tiling.parts * tiling.steps
     blocks = config.splits, tiling.parts, cdiv(tiling.steps, warpgroups)
-    count = cdiv(pixels, ROWS * config.splits)  # the tiles of pixels in a split
+    count = 2 * cdiv(pixels, 2 * ROWS * config.splits)  # the tiles of pixels in a split, in rounds
     dy_rows = max(cdiv(pixels, BAND) * BAND, ROWS)
     outer, quad = outer_products.of(products, x.dtype, features), Subwarp(tiling.width, QUAD, QUAD)
 
@@ -112,12 +116,11 @@ def gradients(
         out: tuple[Ref, Ref, Ref],
         *scratch: Ref,
     ) -> None:
-        (dots, dmatrix, dcolumns), (matrix_tiles, column_tiles, *stages) = out, scratch
+        (dots, dmatrix, dcolumns), (matrix_tiles, column_tiles, table, *stages) = out, scratch
         split, part, block = unravel(block, blocks)
         own_step = block * warpgroups + warpgroup
         exists = own_step < tiling.steps  # a part's last block may have steps to spare
         plane, (channel_tile, tap) = part * tiling.steps + own_step, tiling.locate(part, own_step)
-        corners = CornerLoader(sampler, x, points, pixel_of, one_group_a_step=True)
 
         def step(i: Index) -> Step:
             return Step(split * count + i, channel_tile, tap)
@@ -125,6 +128,7 @@ def gradients(
         def dy_corner(i: Array) -> tuple[Array, Array]:
             return first_pixel(step(i).pixel_tile), part * vectors
 
+        corners = CornerLoader(tiling, sampler, x, points, step, pixel_of, table, warpgroup)
         feed = Feed(dy, dy_corner, count, warpgroup, stages)
         pipeline.start(feed)
         matrix_tile = Tile(matrix_tiles, warpgroup, tiling.tile, vectors)
@@ -133,11 +137,18 @@ def gradients(
         shared_memory.finish_copies()
         products.publish()
 
-        def prefetch(i: Index, numbers: Any) -> Any:
-            stencils = corners.stencils(step(i), numbers)
-            following = corners.numbers(step(i + 1))
-            rows = [corners.load(stencils, channel_tile, r) for r in range(config.prefetched_rows)]
-            return (stencils, following), rows
+        def prefetch(first: Index, k: int) -> list[list[Corners]]:
+            return [corners.load(first, k, r) for r in range(config.prefetched_rows)]
+
+        def store_columns(k: int, rows: Sequence[Sequence[Corners]]) -> Tile:
+            own = Tile(column_tiles, 2 * warpgroup, ROWS, LINE)
+            for r, h in np.ndindex(2, 2):
+                index, offset = (
+                    own.index(tiles.row(0), vector(h)),
+                    own.distance(k * ROWS // BAND + r),
+                )
+                shared_memory.store(column_tiles, index, rows[r][h].blend(), always(), offset)
+            return dataclasses.replace(own, number=own.number + k)
 
         def output_row(i: Array, r: Index) -> tuple[Array, Array]:
             """Whether this thread's row `r` has results, and their row in `dots` and `dcolumns`."""
@@ -149,32 +160,34 @@ def gradients(
             memory.store_row(dots, 2 * row + (quad.lane() & 1), quad.reduce_scatter(sums), valid)
             for r, h in np.ndindex(2, 2) if with_columns else ():
                 valid, row = output_row(i, r)
-                index = corners.vector(row, h)
+                index = row * LINE + vector(h)
                 memory.store(dcolumns, index, cotangents[r][h], where=valid, streaming=True)
 
-        def add_tile(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
-            gradient, ((stencils, numbers), rows) = state
-            incoming = pipeline.wait(feed, i)
-            product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
-            fragments = tiles.as_fragments(products.wait(product), tiling.width)
-            cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
-            rows = rows + [corners.load(stencils, channel_tile, r) for r in range(len(rows), 2)]
-            sums = _row_dots(cotangents[0], rows[0]) + _row_dots(cotangents[1], rows[1])
-            columns = Tile(column_tiles, 2 * warpgroup + (i & 1), ROWS, LINE)
-            for r, h in np.ndindex(2, 2):
-                index = columns.index(tiles.row(r), corners.vector(0, h))
-                shared_memory.store(column_tiles, index, rows[r][h].blend(), index >= 0)
-            products.publish()
-            gradient = outer.add(gradient, columns, incoming)
-            following = prefetch(i + 1, numbers)
-            store_tile(i, cotangents, sums)
-            pipeline.release(feed, i - 1)
-            return gradient, following
+        def add_round(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            first, (gradient, rows) = 2 * i, state
+            numbers: list[Any] = []
+            for k in 0, 1:
+                incoming = pipeline.wait(feed, first + k)
+                product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
+                fragments = tiles.as_fragments(products.wait(product), tiling.width)
+                cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
+                rows = rows + [corners.load(first, k, r) for r in range(len(rows), 2)]
+                sums = _row_dots(cotangents[0], rows[0]) + _row_dots(cotangents[1], rows[1])
+                columns = store_columns(k, rows)
+                if k == 1:
+                    corners.tabulate(first + 2, numbers)
+                gradient = outer.add(gradient, columns, incoming)
+                store_tile(first + k, cotangents, sums)
+                rows = prefetch(first + 2 * k, 1 - k)
+                numbers = corners.numbers(first + 2) if k == 0 else []
+                pipeline.release(feed, first + k - 1)
+            return gradient, rows
 
-        gradient, _ = loop(count, add_tile, (outer.zeros(), prefetch(0, corners.numbers(step(0)))))
-        for share, row, vector, values in outer.pieces(gradient):
+        corners.tabulate(0, corners.numbers(0))
+        gradient, _ = loop(count // 2, add_round, (outer.zeros(), prefetch(0, 0)))
+        for share, row, place, values in outer.pieces(gradient):
             shape = config.splits, outer.shares, planes, tiling.tile, features // values.shape[1]
-            index = ravel((split, share, plane, row, vector), shape)
+            index = ravel((split, share, plane, row, place), shape)
             memory.store(
                 dmatrix, index, values, where=(index >= 0) & (share < outer.shares) & exists
             )
@@ -192,7 +205,7 @@ def gradients(
         ),
         blocks=math.prod(blocks),
         warpgroups=warpgroups,
-        scratch=[*config.arrays()[:2], *pipeline.scratch(x.dtype)],
+        scratch=[*config.arrays(len(sampler.corners)), *pipeline.scratch(x.dtype)],
     )
     (dkernel,) = jax.linear_transpose(tiling.matrices, kernel.astype(jnp.float32))(dmatrix.sum(0))
     layout = Planes(x.shape[-1], tiling.tile)

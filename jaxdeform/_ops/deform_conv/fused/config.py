@@ -2,6 +2,8 @@
 
 import math
 
+import jax
+
 from jaxdeform._mosaic import outer_products, shared_memory, tiles, wgmma
 from jaxdeform._mosaic.products import Mma, Products, Wgmma
 from jaxdeform._mosaic.tiles import LINE, ROWS
@@ -17,10 +19,11 @@ from jaxdeform._shapes.indexing import cdiv
 
 # With more, `mma`'s loads of the matrix take longer than writing the columns would.
 _MOST_MMA_FEATURES = 128
+_MOST_MMA_BACKWARD_FEATURES = {2: 64, 4: 128}  # by the bytes of a number
+# The share of multiprocessors with work, by the same, below which the columns are faster.
+_LEAST_BUSY = {2: 0.95, 4: 0.7}
 # Channels must fill this much of their tiles, or the kernels would mostly gather padding.
 _LEAST_FILL = 5 / 8
-# In a split of the forward pass. With fewer, adding up the splits would take what they gain.
-_FEWEST_STEPS = 9
 # With fewer products of tiles, loading the kernel and storing its gradient would dominate.
 _FEWEST_BACKWARD_PRODUCTS = 1024
 # Starting a backward block and storing its sums take about as long as this many tiles of pixels.
@@ -46,74 +49,70 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
         return None
     one_group_a_step = groups == 1 or depth % tile == 0
     channels, features = merged * inputs, features // parts
-    return Tiling(x.dtype, product.taps, parts, merged, channels, features, one_group_a_step)
-
-
-def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
-    # As many as the registers hold: blending waits on latency, which more warps hide.
-    warpgroups = 4 if tiling.padded_features <= 128 else 2
-    blocks = tiling.parts * cdiv(pixels, warpgroups * ROWS)
-    most = max(1, min(device.multiprocessors // blocks, tiling.steps // _FEWEST_STEPS))
-    return FusedForward(
-        tiling,
-        _products(device),
-        _pipeline(tiling.padded_features, LINE, warpgroups, device),
-        # A warpgroup's 64 pixels are then two rows' worth of a patch that is 32 pixels wide.
-        patch_height=2 * warpgroups,
-        splits=max(n for n in range(1, most + 1) if tiling.steps % n == 0),
-        prefetch=False,
+    return Tiling(
+        x.dtype, product.taps, parts, merged, channels, features, depth // width, one_group_a_step
     )
 
 
-def forward_pays(config: FusedForward, pixels: int, device: Device) -> bool:
-    """Not if half of the GPU would idle."""
-    patches = cdiv(pixels, config.pipeline.warpgroups * ROWS)
-    blocks = patches * config.tiling.parts * config.splits
-    return _is_full(config.tiling) and 2 * blocks >= device.multiprocessors
+def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
+    # As many as the registers hold, since blending waits on latency, which more warps hide. But a
+    # warpgroup is faster alone, so few pixels are spread over all the multiprocessors.
+    most = 4 if tiling.padded_features <= 128 else 2
+    warpgroups = min(most, cdiv(tiling.parts * cdiv(pixels, ROWS), device.multiprocessors))
+    pipeline = _pipeline(tiling.padded_features, LINE, warpgroups, device)
+    # A block's pixels are then a patch that is 32 wide, or 16 for one warpgroup.
+    return FusedForward(tiling, _products(device), pipeline, patch_height=max(2 * warpgroups, 4))
 
 
-def select_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackward | None:
+def forward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
+    """A warpgroup walks the whole window, so nearly every multiprocessor must have one."""
+    share = _LEAST_BUSY[tiling.dtype.itemsize]
+    enough = tiling.parts * pixels * tiling.fill >= share * device.multiprocessors * ROWS
+    return enough and tiling.fill >= _LEAST_FILL
+
+
+def select_backward(
+    tiling: Tiling, corners: int, pixels: int, device: Device
+) -> FusedBackward | None:
     """None if the fused kernel cannot take the call."""
     features, in_float32 = tiling.padded_features, tiling.dtype.itemsize == 4
-    if not tiling.one_group_a_step or (
-        in_float32 and features > outer_products.MAX_FLOAT32_COLUMNS
-    ):
+    too_wide = in_float32 and features > outer_products.MAX_FLOAT32_COLUMNS
+    if too_wide or not tiling.one_group_a_step:
         return None
 
     # As many as the registers and the shared memory hold. A warp takes as long over a tile however
     # many there are, and one warpgroup alone would leave the multiprocessor waiting.
     for warpgroups in (3, 2) if features <= 128 else (2,):
         blocks = tiling.parts * cdiv(tiling.steps, warpgroups)
+        # What leaves registers for the corners of both of a thread's rows.
+        narrow = 128 if warpgroups == 2 else 64 if _is_hopper(device) else 0
         config = FusedBackward(
             tiling,
             _products(device),
             _pipeline(ROWS, features // tiling.width, warpgroups, device),
             splits=_backward_splits(blocks, cdiv(pixels, ROWS), device),
-            # Only a narrow gradient leaves registers for the corners of both of a thread's rows.
-            prefetched_rows=2 if features <= 64 else 1,
+            prefetched_rows=2 if features <= narrow else 1,
             dot_warpgroups=SHORT_KERNEL_WARPGROUPS,
             dots_in_flight=4,  # all of them, up to 256 channels in 16 bits
         )
-        if shared_memory.blocks_that_fit(config.arrays(), device.shared_memory):
+        arrays = jax.tree.leaves([config.arrays(corners), config.pipeline.array(tiling.dtype)])
+        if shared_memory.blocks_that_fit(arrays, device.shared_memory):
             return config
     return None
 
 
-def backward_pays(tiling: Tiling, pixels: int) -> bool:
-    products = tiling.parts * tiling.steps * pixels // ROWS
-    return _is_full(tiling) and products >= _FEWEST_BACKWARD_PRODUCTS
+def backward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
+    enough = tiling.parts * tiling.steps * pixels >= _FEWEST_BACKWARD_PRODUCTS * ROWS
+    narrow = tiling.padded_features <= _MOST_MMA_BACKWARD_FEATURES[tiling.dtype.itemsize]
+    return enough and tiling.fill >= _LEAST_FILL and (narrow or _is_hopper(device))
 
 
 def _backward_splits(blocks: int, tiles: int, device: Device) -> int:
     def time(splits: int) -> int:
         waves = cdiv(splits * blocks, device.multiprocessors)
-        return waves * (cdiv(tiles, splits) + _BLOCK_OVERHEAD_TILES)
+        return waves * (2 * cdiv(tiles, 2 * splits) + _BLOCK_OVERHEAD_TILES)
 
     return min(range(1, device.multiprocessors + 1), key=time)
-
-
-def _is_full(tiling: Tiling) -> bool:
-    return tiling.channels >= _LEAST_FILL * tiling.channel_tiles * tiling.tile
 
 
 def _is_hopper(device: Device) -> bool:
@@ -125,7 +124,8 @@ def _products(device: Device) -> Products:
 
 
 def _pipeline(rows: int, vectors: int, warpgroups: int, device: Device) -> Pipeline:
-    """Hopper's warpgroups drift apart by a tile, which takes a third stage."""
-    if _is_hopper(device):
-        return ByTma(rows, vectors, warpgroups, stages=3)
-    return ByThreads(rows, vectors, warpgroups, stages=2)
+    if not _is_hopper(device):
+        return ByThreads(rows, vectors, warpgroups, stages=2)
+    # One tile is in use while two are on their way. More would take from the L1 cache, which only
+    # a warpgroup that is alone, and so quicker over a tile, can spare.
+    return ByTma(rows, vectors, warpgroups, stages=3 if warpgroups > 1 else 4)

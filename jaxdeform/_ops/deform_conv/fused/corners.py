@@ -1,7 +1,11 @@
 """Loads the corners of a step's samples, and blends them straight into a tile's fragments.
 
-Loading is three calls: `numbers`, `stencils` and `load`. The fused kernels have few warps to hide a
+Loading is three calls: `numbers`, `tabulate` and `load`. The fused kernels have few warps to hide a
 wait for memory, so they make each call as far ahead of the next as their registers allow.
+
+Their time also grows with every instruction. So no stencil is worked out twice: lanes in one group
+of channels divide up those that they all need, for a round of steps at a time, and hand them to
+each other through a table in shared memory.
 """
 
 import dataclasses
@@ -11,12 +15,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxdeform._mosaic import memory, registers, tiles
+from jaxdeform._mosaic import memory, registers, shared_memory, tiles, warp
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._mosaic.ptx import WARPGROUP
+from jaxdeform._mosaic.registers import always
 from jaxdeform._mosaic.tiles import LINE, QUAD
+from jaxdeform._ops.deform_conv.fused.tiling import Tiling
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
 from jaxdeform._shapes.indexing import Index, cdiv, split_index
@@ -52,82 +59,129 @@ class Corners(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CornerLoader:
-    """Lanes in one group of channels divide up the stencils that they all need."""
+class Sharing:
+    """How `lanes` lanes divide up stencils. Each needs one a row, or else one a fragment."""
 
+    lanes: int
+    needed: int  # by each of them, in a step
+
+    @classmethod
+    def of(cls, tiling: Tiling) -> "Sharing":
+        return cls(QUAD, 2) if tiling.one_group_a_step else cls(math.gcd(tiling.vectors, QUAD), 4)
+
+    @property
+    def round(self) -> int:
+        """The steps that it takes for every lane to have one to work out."""
+        return cdiv(self.lanes, self.needed)
+
+    @property
+    def each(self) -> int:
+        """How many a lane works out in a round."""
+        return cdiv(self.needed, self.lanes)
+
+    def table(self, warpgroups: int, corners: int) -> list[Any]:
+        """The types of `CornerLoader.table`. A lane that is alone in its group needs none."""
+        count, dtypes = warpgroups * self.each * WARPGROUP, (jnp.int32, jnp.float32)
+        return [shared_memory.array(count, dtype, corners) for dtype in dtypes if self.lanes > 1]
+
+
+@dataclasses.dataclass(frozen=True)
+class CornerLoader:
+    tiling: Tiling
     sampler: Sampler
     x: Ref
     points: Points
+    step: Callable[[Index], Step]
     pixel: Callable[[Array, Array], Array]  # of a tile's row, through all images or past them
-    one_group_a_step: bool
+    table: Sequence[Ref]  # the corners' rows, and their coefficients
+    warpgroup: Array
 
-    def vector(self, channel_tile: Index, h: Index) -> Array:
-        """The vector, among all channels, that this thread loads `h`-th.
+    def numbers(self, first: Index) -> list[Any]:
+        """The offsets and masks that this thread takes in the round from step `first` on."""
+        return [self.points.load(*place) for place, _ in self._places(first)]
 
-        Odd quads start with the other half of a cache line, which is in other banks.
+    def tabulate(self, first: Index, numbers: Sequence[Any]) -> list[Any]:
+        """Puts that round's stencils in place of the last one's, and returns this thread's own."""
+        scale, own = 1 + _CUT if self.x.dtype == jnp.float32 else 1, []
+        for (place, start), its_numbers in zip(self._places(first), numbers, strict=True):
+            sample = Sample.at(self.sampler, self.points, *place, numbers=its_numbers)
+            rows = [row + start for row in sample.corners(self.tiling.vectors)]
+            own.append((rows, sample.stencil.coefficients(sample.weight * scale)))
+        if self.table:
+            warp.sync()
+            for slot, part in np.ndindex(len(own), 2):
+                index, entry = self._slot(slot) + self._lane(), registers.pack(own[slot][part])
+                shared_memory.store(self.table[part], index, entry, always())
+            warp.sync()
+        return own
+
+    def load(self, first: Index, k: int, r: int, own: Sequence[Any] = ()) -> list[Corners]:
+        """For row `r` in that round's `k`-th step: two fragments, in the order of `vector`.
+
+        Without a table it needs what `tabulate` returned.
         """
-        return channel_tile * LINE + tiles.vector(h ^ _odd_quad())
+        sharing, tiling = self._sharing, self.tiling
 
-    def numbers(self, step: Step) -> list[Any]:
-        """The offsets and masks of the samples whose stencils this thread works out."""
-        return [self.points.load(*place) for place in self._places(step)]
+        @functools.cache
+        def stencil(fragment: int) -> Sequence[list[Array]]:
+            slot, lane = divmod(k * sharing.needed + fragment, sharing.lanes)
+            entry = [shared_memory.load(t, self._slot(slot), always(), lane) for t in self.table]
+            return list(map(registers.unpack, entry)) or own[slot]
 
-    def stencils(self, step: Step, numbers: Sequence[Any]) -> list[Any]:
-        pairs = zip(self._places(step), numbers, strict=True)
-        samples = [Sample.at(self.sampler, self.points, *place, numbers=n) for place, n in pairs]
-        vectors, scale = self._subwarp.vectors, 1 + _CUT if self.x.dtype == jnp.float32 else 1
-        return [(s.corners(vectors), s.stencil.coefficients(s.weight * scale)) for s in samples]
-
-    def load(self, stencils: Sequence[Any], channel_tile: Array, r: int) -> list[Corners]:
-        """For the two fragments of row `r`, in the order of `vector`."""
-        subwarp = self._subwarp
-        owners = [divmod(k, subwarp.lanes) for k in range(r, self._stencil_count, 2)]
-        needed = [subwarp.broadcast(stencils[i], lane) for i, lane in owners]
-        load, fragments = functools.partial(memory.load, self.x, width=subwarp.width), []
+        fragments = []
         for h in 0, 1:
-            (rows, coefficients), (_, vector) = (
-                needed[h % len(needed)],
-                self._place(channel_tile, h),
-            )
-            ragged = subwarp.vectors % LINE
-            where = vector < subwarp.vectors if ragged else registers.thread_index() >= 0
-            values = [load(rows[0] + vector, where=where & (rows[0] >= 0))]
-            values += [load(jnp.maximum(row, 0) + vector, where=where) for row in rows[1:]]
+            rows, coefficients = stencil((2 * h + r) % sharing.needed)
+            offset, where = vector(h) if tiling.one_group_a_step else self._lane(), always()
+            if tiling.one_group_a_step and tiling.vectors % LINE:
+                where = self._start(self.step(first + k), h)[1] + offset < tiling.vectors
+            load = functools.partial(memory.load, self.x, width=tiling.width, offset=offset)
+            values = [load(rows[0], where=where & (rows[0] >= 0))]
+            values += [load(jnp.maximum(row, 0), where=where) for row in rows[1:]]
             fragments.append(Corners(rows, coefficients, values))
         return fragments
 
-    def _places(self, step: Step) -> list[Any]:
-        places = []
-        for first in range(0, self._stencil_count, self._subwarp.lanes):
-            fragment = first + self._subwarp.lane()
+    def _places(self, first: Index) -> Sequence[tuple[Sequence[Array], Array]]:
+        """This thread's samples, and the first vector that its lanes read of each one's corners."""
+        sharing, places = self._sharing, []
+        for slot in range(sharing.each):
+            k, fragment = split_index(slot * sharing.lanes + self._lane(), sharing.needed)
+            step = self.step(first + k if sharing.round > 1 else first)
             pixel = self.pixel(step.pixel_tile, tiles.row(fragment & 1))
-            image, query = split_index(pixel, self.points.shape[1])
-            group, _ = self._place(step.channel_tile, fragment >> 1)
-            places.append((image, query, group, step.tap))
+            group, start = self._start(step, fragment >> 1)
+            places.append(((*split_index(pixel, self.points.shape[1]), group, step.tap), start))
         return places
 
-    def _place(self, channel_tile: Array, h: Index) -> tuple[Array, Array]:
-        """A group, and a vector of it."""
-        if not self.one_group_a_step:
-            return split_index(self.vector(channel_tile, h), self._subwarp.vectors)
-        group, tile = split_index(channel_tile, cdiv(self._subwarp.vectors, LINE))
-        return registers.zeros(dtype=jnp.int32) + group, self.vector(tile, h)
+    def _start(self, step: Step, h: Index) -> tuple[Array, Array]:
+        """A group, and the first of its vectors that these lanes read."""
+        if not self.tiling.one_group_a_step:
+            first = step.channel_tile * LINE + vector(h) - self._lane()
+            return split_index(first, self.tiling.vectors)
+        group, tile = split_index(step.channel_tile, cdiv(self.tiling.vectors, LINE))
+        return registers.zeros(dtype=jnp.int32) + group, tile * LINE
+
+    def _slot(self, k: int) -> Array:
+        """Where these lanes' `k`-th stencils start in the table."""
+        own = self.warpgroup * self._sharing.each + k
+        return own * WARPGROUP + (registers.thread_index() & -self._sharing.lanes)
+
+    def _lane(self) -> Array:
+        return registers.thread_index() & (self._sharing.lanes - 1)
 
     @property
-    def _stencil_count(self) -> int:
-        """How many a thread needs: one for each row, or one for each fragment."""
-        return 2 if self.one_group_a_step else 4
+    def _sharing(self) -> Sharing:
+        return Sharing.of(self.tiling)
 
-    @property
-    def _subwarp(self) -> Subwarp:
-        """The lanes that need the same stencils."""
-        width = tiles.width(self.x.dtype)
-        vectors = self.x.shape[-1] // width
-        return Subwarp(width, vectors, 2 if self.one_group_a_step else math.gcd(vectors, QUAD))
+
+def vector(h: Index) -> Array:
+    """The vector of a step's line that this thread loads `h`-th.
+
+    Odd quads start with the other half, which is in other banks.
+    """
+    return tiles.vector(h ^ _odd_quad())
 
 
 def swap_in_odd_quads(row: Sequence[Array]) -> list[Array]:
-    """A row's two fragments, from the order of `CornerLoader.vector` to the tile's, or back."""
+    """A row's two fragments, from the order of `vector` to the tile's, or back."""
     return [registers.where(_odd_quad() == 1, row[1 - h], row[h]) for h in (0, 1)]
 
 

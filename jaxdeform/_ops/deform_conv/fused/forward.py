@@ -3,15 +3,15 @@
     x       (images, pixels, groups, depth)
     points  (images, queries, groups, taps), each with an offset and a mask
     matrix  (parts * steps * padded features, a tile of channels)
-    y       (splits, images, queries, features), to be summed
+    y       (images, queries, features)
 
 A block owns a patch of the output's pixels in one part, and its warpgroups share each step's tile
 of the matrix. A warpgroup owns the sums of 64 of those pixels. It blends a step's samples, and
 hands them to the tensor cores while it loads the next. A thread blends two vectors of two pixels.
-Where pixels are too few to fill the GPU, the steps are split over blocks too.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -23,13 +23,13 @@ from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.products import Products, Sums
 from jaxdeform._mosaic.tiles import ROWS
-from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Step, blend_fragments
+from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Sharing, Step, blend_fragments
 from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
 from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Index, cdiv, ravel, unravel
+from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,6 @@ class FusedForward:
     products: Products
     pipeline: Pipeline
     patch_height: int
-    splits: int  # which divide the steps
-    prefetch: bool  # whether a step's corners are loaded before the last step's product starts
 
 
 def convolve(
@@ -48,64 +46,58 @@ def convolve(
     tiling, products, pipeline = config.tiling, config.products, config.pipeline
     (images, queries, _, _), warpgroups = points.shape, pipeline.warpgroups
     patches = Patches.over(images, sampler.window.output, config.patch_height)
-    blocks = cdiv(patches.size, warpgroups * ROWS), config.splits, tiling.parts
-    out_shape = config.splits, images * queries, tiling.parts, tiling.features // tiling.width
-    steps = tiling.steps // config.splits
+    sharing, vectors = Sharing.of(tiling), tiling.features // tiling.width
 
     def pixel_of(tile: Array, row: Array) -> Array:
         return patches.pixel(tile * ROWS + row)
 
     def fused_forward(
-        block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *stages: Ref
+        block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *scratch: Ref
     ) -> None:
-        patch, split, part = unravel(block, blocks)
-        tile, first = patch * warpgroups + warpgroup, split * steps
-        corners = CornerLoader(sampler, x, points, pixel_of, tiling.one_group_a_step)
-
-        def matrix_corner(i: Array) -> tuple[Array, int]:
-            return (part * tiling.steps + first + i) * tiling.padded_features, 0
-
-        feed = Feed(matrix, matrix_corner, steps, warpgroup, stages)
-        pipeline.start(feed)
+        (patch, part), (table, *stages) = split_index(block, tiling.parts), scratch
+        tile = patch * warpgroups + warpgroup
 
         def step(i: Index) -> Step:
-            return Step(tile, *tiling.locate(part, first + i))
+            return Step(tile, *tiling.locate(part, jnp.int32(i)))
 
-        def load(i: Index, numbers: Any) -> Any:
-            stencils = corners.stencils(step(i), numbers)
-            following = corners.numbers(step(i + 1))
-            return following, [corners.load(stencils, step(i).channel_tile, r) for r in (0, 1)]
+        def matrix_corner(i: Array) -> tuple[Array, int]:
+            return (part * tiling.steps + i) * tiling.padded_features, 0
 
-        def add_step(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
-            sums, ahead = state
-            numbers, rows = ahead if config.prefetch else load(i, ahead)
-            products.wait()  # which frees the registers of the last step's columns
-            columns = blend_fragments(rows)
-            ahead = load(i + 1, numbers) if config.prefetch else numbers
-            sums = products.multiply(sums, columns, pipeline.wait(feed, i))
-            pipeline.release(feed, i - 1)
-            return sums, ahead
+        corners = CornerLoader(tiling, sampler, x, points, step, pixel_of, table, warpgroup)
+        feed = Feed(matrix, matrix_corner, tiling.steps, warpgroup, stages)
+        pipeline.start(feed)
 
-        numbers = corners.numbers(step(0))
-        state = (
-            tiles.zeros(tiling.padded_features),
-            load(0, numbers) if config.prefetch else numbers,
-        )
-        sums = products.wait(loop(steps, add_step, state)[0])
-        for k, fragment in enumerate(tiles.as_fragments(sums, tiling.width)):
+        def add_round(steps: int, i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            first, (sums, numbers) = i * sharing.round, state
+            own = corners.tabulate(first, numbers)
+            numbers = corners.numbers(first + sharing.round)
+            for k in range(steps):
+                rows = [corners.load(first, k, r, own) for r in (0, 1)]
+                products.wait()  # which frees the registers of the last step's columns
+                sums = products.multiply(
+                    sums, blend_fragments(rows), pipeline.wait(feed, first + k)
+                )
+                pipeline.release(feed, first + k - 1)
+            return sums, numbers
+
+        rounds, rest = divmod(tiling.steps, sharing.round)
+        state = tiles.zeros(tiling.padded_features), corners.numbers(0)
+        state = loop(rounds, functools.partial(add_round, sharing.round), state)
+        sums, _ = add_round(rest, jnp.int32(rounds), state) if rest else state
+        for k, fragment in enumerate(tiles.as_fragments(products.wait(sums), tiling.width)):
             pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
-            where = (pixel < images * queries) & (vector < out_shape[-1])
-            memory.store(out, ravel((split, pixel, part, vector), out_shape), fragment, where=where)
+            index = ravel((pixel, part, vector), (-1, tiling.parts, vectors))
+            memory.store(
+                out, index, fragment, where=(pixel < images * queries) & (vector < vectors)
+            )
 
     matrix = tiling.matrices(rounded(kernel)).swapaxes(1, 2)
     matrix = tiles.interleave(tiles.interleave(matrix, 1, run=2), 2, run=tiling.width // 4)
-    dtype = x.dtype if config.splits == 1 else jnp.float32
-    y = grid.run_blocks(
+    return grid.run_blocks(
         fused_forward,
         (x, points, matrix.reshape(-1, tiling.tile)),
-        jax.ShapeDtypeStruct((config.splits, images, queries, kernel.shape[-1]), dtype),
-        blocks=blocks[0] * blocks[1] * blocks[2],
+        jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
+        blocks=cdiv(patches.size, warpgroups * ROWS) * tiling.parts,
         warpgroups=warpgroups,
-        scratch=pipeline.scratch(x.dtype),
+        scratch=[sharing.table(warpgroups, len(sampler.corners)), *pipeline.scratch(x.dtype)],
     )
-    return y[0] if config.splits == 1 else y.sum(0).astype(x.dtype)

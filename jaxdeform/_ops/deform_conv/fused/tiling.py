@@ -25,7 +25,8 @@ class Tiling:
     merged: int  # weight groups in a part
     channels: int  # of a part
     features: int  # of a part
-    one_group_a_step: bool  # whether a step's channels all have the same offsets
+    vectors: int  # in a group of channels with the same offsets
+    one_group_a_step: bool
 
     @property
     def width(self) -> int:
@@ -38,6 +39,11 @@ class Tiling:
     @property
     def channel_tiles(self) -> int:
         return cdiv(self.channels, self.tile)
+
+    @property
+    def fill(self) -> float:
+        """The share of those tiles that is not padding."""
+        return self.channels / (self.channel_tiles * self.tile)
 
     @property
     def steps(self) -> int:
