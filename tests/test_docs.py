@@ -61,9 +61,9 @@ def test_the_self_check_passes():
     command = [sys.executable, "-m", "jaxdeform"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert re.search(rf"deform_conv +{'pallas' if ON_GPU else 'xla'}", output)
-    assert output.count("    Config(") == len(EXAMPLES) + 1
+    assert output.count("    Config(") == len(EXAMPLES) + 2
     assert all(f"{route}(" in output for route in ("ByBins", "BySorting"))
-    assert output.count(" ok") == (3 * (len(EXAMPLES) + 1) if ON_GPU else 0)
+    assert output.count(" ok") == (3 * (len(EXAMPLES) + 2) if ON_GPU else 0)
 
 
 def test_the_self_check_notices_a_wrong_kernel(kernels, monkeypatch, retrace):

@@ -143,10 +143,8 @@ def gradients(
         def store_columns(k: int, rows: Sequence[Sequence[Corners]]) -> Tile:
             own = Tile(column_tiles, 2 * warpgroup, ROWS, LINE)
             for r, h in np.ndindex(2, 2):
-                index, offset = (
-                    own.index(tiles.row(0), vector(h)),
-                    own.distance(k * ROWS // BAND + r),
-                )
+                index = own.index(tiles.row(0), vector(h))
+                offset = own.distance(bands=k * ROWS // BAND + r)  # which takes no register
                 shared_memory.store(column_tiles, index, rows[r][h].blend(), always(), offset)
             return dataclasses.replace(own, number=own.number + k)
 
