@@ -63,7 +63,7 @@ def test_the_self_check_passes():
     assert re.search(rf"deform_conv +{'pallas' if ON_GPU else 'xla'}", output)
     assert output.count("    Config(") == len(EXAMPLES) + 2
     assert all(f"{route}(" in output for route in ("ByBins", "BySorting"))
-    assert output.count(" ok") == (3 * (len(EXAMPLES) + 2) if ON_GPU else 0)
+    assert output.count(" ok") == (4 * (len(EXAMPLES) + 2) if ON_GPU else 0)
 
 
 def test_the_self_check_notices_a_wrong_kernel(kernels, monkeypatch, retrace):

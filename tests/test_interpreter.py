@@ -49,17 +49,23 @@ def test_a_stray_access_is_an_error(body, kernels):
 
 @pytest.mark.parametrize(
     ("distance", "wait", "races"),
-    [(1, None, True), (1, "sync", False), (32, "sync", True), (32, "barrier", False)],
+    [
+        *[(1, None, True), (32, "sync", True), (128, "barrier", True)],
+        *[(1, "sync", False), (32, "barrier", False), (128, "block_barrier", False)],
+    ],
 )
 def test_a_missing_barrier_is_an_error(distance, wait, races, kernels):
     def exchange(block, warpgroup, x, out, shared):
-        thread = registers.thread_index()
+        thread = 128 * warpgroup + registers.thread_index()
         shared_memory.store(shared, thread, memory.load(x, thread), thread >= 0)
-        {None: lambda: None, "sync": warp.sync, "barrier": shared_memory.barrier}[wait]()
+        if wait:
+            getattr(warp if wait == "sync" else shared_memory, wait)()
         memory.store(out, thread, shared_memory.load(shared, thread ^ distance, thread >= 0))
 
-    x, scratch = jnp.arange(128.0), [shared_memory.array(128, jnp.float32)]
+    x, scratch = jnp.arange(256.0), [shared_memory.array(256, jnp.float32)]
     errors = jax.errors.JaxRuntimeError, ValueError
     with pytest.raises(errors, match="A race") if races else contextlib.nullcontext():
-        y = grid.run_blocks(exchange, (x,), jax.ShapeDtypeStruct.like(x), blocks=1, scratch=scratch)
-        np.testing.assert_array_equal(y, np.arange(128) ^ distance)
+        y = grid.run_blocks(
+            exchange, (x,), jax.ShapeDtypeStruct.like(x), blocks=1, warpgroups=2, scratch=scratch
+        )
+        np.testing.assert_array_equal(y, np.arange(256) ^ distance)
