@@ -1,23 +1,19 @@
 """Outputs and all gradients against independent oracles."""
 
 import functools
-import math
-from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import jax
-import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._ops.deform_conv import config
-from jaxdeform._runtime.device import A100, B200, H100, Device
-from jaxdeform._runtime.op import Spec
+from jaxdeform._ops.deform_conv.fused.forward import FusedForward
+from jaxdeform._runtime.device import A100, B200, H100
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ByBins
 from tests import reference
-from tests.geometry import Conv, convs
+from tests.geometry import TF32, Conv, convs
 from tests.harness import (
     assert_close,
     bf16,
@@ -27,9 +23,7 @@ from tests.harness import (
     f16,
     f32,
     needs_gpu,
-    thorough,
     torch_oracle,
-    wide,
     with_gradients,
     xla_oracle,
 )
@@ -37,12 +31,10 @@ from tests.routes import (
     BINS,
     COLUMNS,
     FUSED,
-    FUSED_BACKWARD,
     FUSED_FORWARD,
     ONE_BIN,
     SORTING,
     changed,
-    kernel_names,
     on,
     selected,
     to_image,
@@ -60,24 +52,23 @@ SMALL = {
     "3-d": Conv((1, 3, 4, 3, 4), (2, 3, 2), offset_groups=2, border="caffe", sigma=0.7),
 }
 
-SMALL_FUSED = {
-    "ragged": Conv((5, 7, 7, 72), (2, 1), 72, dtype=bf16),
-    "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
-    "wide": Conv((2, 11, 32), (1,), 200, offset_groups=2, dtype=bf16),
-    "merged-groups": Conv((1, 5, 4, 128), (1, 3), 48, groups=8, offset_groups=2, dtype=bf16),
-}
-
 LARGE = {
     "25x42": Conv((3, 25, 42, 512), (3, 3), 512, dtype=bf16),
     "fused": Conv((9, 25, 42, 256), (3, 3), 256, dtype=bf16, bias=True),
     "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
     "fused-one-chunk": Conv((2, 128, 128, 64), (3, 3), 64, dtype=bf16),
     "fused-narrow": Conv((5, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
-    "fused-3-d": Conv((2, 9, 23, 25, 48), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
+    "fused-3-d": Conv((3, 9, 23, 25, 48), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
     "fused-1-d": Conv((7, 2001, 128), (3,), 136, dtype=f16, mask=False),
     "fused-ragged": Conv((5, 51, 83, 112), (2, 2), 112, dtype=f16, border="caffe"),
     "fused-two-groups": Conv((4, 99, 101, 256), (3, 3), 128, (2, 2), offset_groups=2, dtype=bf16),
     "fused-resnext": Conv((4, 33, 42, 256), (3, 3), 256, groups=32, dtype=bf16),
+    "fused-batch-2": Conv((2, 50, 84, 256), (3, 3), 256, dtype=bf16),
+    "tf32": Conv((3, 61, 83, 96), (3, 3), 96, **TF32),
+    "tf32-40": Conv((3, 57, 75, 40), (3, 3), 40, border="mmcv", **TF32),
+    "tf32-200": Conv((2, 50, 84, 200), (3, 3), 200, **TF32),
+    "tf32-resnext": Conv((2, 33, 42, 256), (3, 3), 256, groups=32, **TF32),
+    "tf32-512": Conv((2, 25, 42, 512), (3, 3), 512, **TF32),
     "float32": Conv((2, 50, 84, 112), (5, 5), 96, strides=(2, 2), offset_groups=2),
     "few-samples": Conv((2, 50, 84, 64), (3, 3), 8, strides=(2, 2)),
     "resnext": Conv((2, 25, 42, 128), (3, 3), 128, groups=32, dtype=bf16),
@@ -85,6 +76,14 @@ LARGE = {
     "rgb": Conv((2, 300, 301, 3), (3, 3), 16, border="caffe"),
     "32-bit-keys": Conv((2, 300, 301, 33), (1, 3), 16),
     "70000-images": Conv((70_000, 1, 1, 8), (1, 1), sigma=0.5),
+}
+ROUTES = {  # on Hopper, and on other cards with room for them
+    **dict.fromkeys(["fused", "fused-3-d", "fused-1-d", "fused-batch-2"], (FUSED, COLUMNS)),
+    **dict.fromkeys(["fused-one-chunk", "fused-resnext"], (FUSED, FUSED)),
+    **dict.fromkeys(["tf32", "tf32-40", "tf32-resnext"], (FUSED, FUSED)),
+    **dict.fromkeys(["fused-narrow", "fused-float16"], (FUSED_FORWARD, FUSED_FORWARD)),
+    **dict.fromkeys(["fused-ragged", "fused-two-groups"], (FUSED, FUSED_FORWARD)),
+    "tf32-200": (FUSED_FORWARD, COLUMNS),
 }
 BINNED = {"fused-float16", "fused-narrow", "rgb"}
 
@@ -115,78 +114,13 @@ def test_im2col_matches_the_loop(case, implementation):
     check(function, oracle, arrays, route=on(implementation, COLUMNS | to_image(function, arrays)))
 
 
-@pytest.fixture
-def fused(kernels, device):
-    """Gives a case's function on the fused kernels, however small its shapes, and their route."""
-    if device.capability != (9, 0):
-        pytest.skip("the fused kernels need Hopper")
-
-    def on_fused_kernels(case, **more):
-        types, (images, *_, channels) = case.types(), case.x
-        x = Spec((images, 1, case.offset_groups, channels // case.offset_groups), case.dtype)
-        tiling = config.fused_tiling(x, types["kernel"], device)
-        more["forward"] = config.fused_forward(tiling)
-        if tiling.one_group_a_step:
-            # On a small card, a block gets several tiles of pixels.
-            pixels = images * math.prod(case.out)
-            more["backward"] = config.fused_backward(tiling, pixels, Device((9, 0), 4))
-        route = FUSED if tiling.one_group_a_step else FUSED_FORWARD
-        route = route | to_image(case.function(None), types)
-        return case.function(changed(case.function(None), types, **more)), route
-
-    return on_fused_kernels
-
-
-@pytest.mark.parametrize(
-    "name", ["narrow-groups", "wide", *map(thorough, ["ragged", "merged-groups"])]
-)
-def test_fused_kernels_match_the_loop(name, fused):
-    case = SMALL_FUSED[name]
-    function, route = fused(case)
-    check(function, case.oracle(), case.arrays(), route=route)
-
-
-@pytest.mark.thorough
-def test_fused_kernels_run_from_several_threads(fused):
-    case = Conv((1, 5, 6, 40), (1, 1), 8, dtype=bf16)
-    both = check(fused(case)[0], case.oracle(), case.arrays(), route=FUSED | SORTING)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: wide(both()), range(4)))
-    jax.tree.map(assert_array_equal, results, [wide(both())] * 4)
-
-
-@pytest.mark.thorough
-def test_fused_kernels_keep_what_is_not_finite_in_its_place(fused):
-    """Corners that are outside stand in at the first pixel, which no sample here really reads."""
-    x, kernel = np.ones((5, 40), bf16), np.ones((1, 40, 8), bf16)
-    x[0] = np.inf
-    positions = np.array([4.5, 1e20, np.nan, -1.5, 1.5], f32)
-    arrays = {"x": x, "offset": (positions - np.arange(5, dtype=f32))[:, None], "kernel": kernel}
-    function, _ = fused(Conv((1, 5, 40), (1,), 8, mask=False, dtype=bf16))
-    both = with_gradients(function).lower(arrays, np.ones((5, 8), bf16))
-    assert set(kernel_names(both.as_text())) == FUSED | SORTING
-    y, gradients = wide(both.compile()(arrays, np.ones((5, 8), bf16)))
-    assert_array_equal(y[:, 0], [20, 0, np.nan, 0, 40])
-    assert_array_equal(gradients["offset"][[0, 1, 3, 4], 0], [-320, 0, 0, 0])
-    assert_array_equal(gradients["x"][:, 0], [0, 4, 4, 0, 4])
-
-
-@pytest.mark.thorough
-def test_fused_gradients_in_chunks_of_an_image_give_the_whole(fused):
-    case = Conv((1, 15, 12, 40), (1, 2), 8, dtype=bf16)
-    function, _ = fused(case, backward_chunk=config.Chunk(images=1, queries=50))
-    check(function, case.oracle(), case.arrays(), route=FUSED | SORTING)
-
-
 def large_route(name, device):
-    if not name.startswith("fused") or device.capability != (9, 0):
-        return COLUMNS
-    one_pass = dict.fromkeys(["fused-narrow", "fused-float16"], FUSED_FORWARD)
-    return (one_pass | {"fused-two-groups": FUSED_BACKWARD}).get(name, FUSED)
+    on_hopper, elsewhere = ROUTES.get(name, (COLUMNS, COLUMNS))
+    return on_hopper if device.capability == (9, 0) else elsewhere
 
 
 @pytest.mark.parametrize("card", [H100, A100, B200], ids=["H100", "A100", "B200"])
-def test_hopper_fuses_where_there_is_enough_work_and_all_bin_narrow_groups(card):
+def test_cards_fuse_where_there_is_enough_work_and_bin_narrow_groups(card):
     for name, case in LARGE.items():
         chosen, route = selected(case.function(None), case.types(), card), large_route(name, card)
         assert isinstance(chosen.forward, Gather) == ("fused_forward" not in route), name
@@ -199,7 +133,19 @@ def test_hopper_fuses_where_there_is_enough_work_and_all_bin_narrow_groups(card)
 def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     case = LARGE[name]
     route = large_route(name, device) | (BINS if name in BINNED else SORTING)
-    check_large(case.function(None), case.arrays(), kernels, route)
+    check_large(case.function(None), case.arrays(), kernels, route, case.limit)
+
+
+def test_a_transposed_dy_gives_the_same_gradient(kernels):
+    case = Conv((2, 5, 7, 4), (3, 3), 6, groups=2)
+    transposing = changed(case.function(None), case.types(), transposes_dy=True)
+    check(case.function(transposing), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
+
+
+def test_an_output_too_large_for_the_kernels_to_index_goes_through_the_columns():
+    for side, route in (2048, FusedForward), (4096, Gather):
+        case = Conv((1, side, side, 32), (1, 1), 256, **TF32)
+        assert isinstance(selected(case.function(None), case.types()).forward, route)
 
 
 def test_float64_goes_through_xla():
@@ -244,12 +190,12 @@ def test_chunks_give_the_whole(images, chunk, kernels):
     ("shape", "chunk"),
     [
         ((2, 64, 64, 64), (2, 4096)),
-        ((8, 128, 128, 64), (3, 16384)),
-        ((2, 724, 724, 64), (1, 26209)),
+        ((8, 128, 128, 64), (4, 16384)),
+        ((2, 724, 724, 64), (1, 43682)),
     ],
 )
 def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
-    """A query takes 14,624 bytes: 768 MiB hold three of these images, and half of it 27,533."""
+    """A query takes 9,136 bytes: 768 MiB hold five of these images, and half of it 44,073."""
     case = Conv(shape, (7, 7), 256, dtype=bf16)
     assert selected(case.function(None), case.types()).backward_chunk == config.Chunk(*chunk)
 

@@ -63,20 +63,28 @@ class Access:
 
     @classmethod
     def all(
-        cls, ref: ir.Value, index: ir.Value, offset: int, register: ir.Type, plane: int = 1
+        cls,
+        ref: ir.Value,
+        index: ir.Value,
+        offset: int | ir.Value,
+        register: ir.Type,
+        plane: int = 1,
     ) -> list["Access"]:
         """A vector's parts are side by side, or each lies with the same part of a `plane` more."""
         size = _bits(register) // 8
         each, address = math.gcd(size, VECTOR_BYTES), utils.memref_ptr(ref)
-        for count in arith.extsi(integer(64), elements(index)[0]), mgpu.c(offset, integer(64)):
+        for term in (index, offset) if isinstance(offset, int) else (offset, index):
+            if isinstance(term, int):
+                count = mgpu.c(term, integer(64))
+            else:
+                count = arith.extsi(integer(64), elements(term)[0])
             distance = arith.muli(count, mgpu.c(size if plane == 1 else each, integer(64)))
             address = utils.getelementptr(address, [distance], integer(8))
         return [cls(address, each, part, plane) for part in range(size // each)]
 
     def placeholders(self, first: int) -> str:
         """The words, as the assembly names them if the first is operand `first`."""
-        names = ", ".join(f"${first + k}" for k in range(self.words))
-        return "{" + names + "}" if self.words > 1 else names
+        return placeholders(first, self.words) if self.words > 1 else f"${first}"
 
     def words_of(self, register: ir.Value) -> list[ir.Value]:
         return words(register, self.bits)[self._first : self._first + self.words]
@@ -88,9 +96,14 @@ def asm(
     results: Sequence[ir.Type] = (),
     operands: Sequence[ir.Value],
     side_effects: bool = False,
+    tied: bool = False,
 ) -> list[ir.Value]:
+    """If they are `tied`, the results start as the first operands, and in the same registers."""
     letter = {"i1": "b", "i16": "h", "i32": "r", "f32": "f", "!llvm.ptr": "l"}
-    constraints = [f"=&{letter[str(t)]}" for t in results] + [letter[str(v.type)] for v in operands]
+    constraints = [("=" if tied else "=&") + letter[str(t)] for t in results]
+    constraints += [
+        str(k) if tied and k < len(results) else letter[str(v.type)] for k, v in enumerate(operands)
+    ]
     result_type: Any
     if len(results) == 1:
         result_type = results[0]
@@ -128,6 +141,15 @@ def fetch_add(space: str, ref: Any, index: Any, amount: Any, where: Any) -> Any:
 
 def shared_address(pointer: ir.Value) -> ir.Value:
     return llvm.ptrtoint(integer(32), pointer)
+
+
+def shared_base(ref: ir.Value) -> ir.Value:
+    return shared_address(utils.memref_ptr(ref))
+
+
+def placeholders(first: int, count: int) -> str:
+    """A vector of operands, as the assembly names it."""
+    return "{" + ", ".join(f"${first + k}" for k in range(count)) + "}"
 
 
 def thread_shape(width: int | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""What `registers` and `warp` mean, in the few primitives that both interpreters take."""
+"""What `registers` and `warp` mean, in the few primitives that `evaluate` takes."""
 
 import jax.numpy as jnp
 from jax import lax

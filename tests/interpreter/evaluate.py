@@ -52,6 +52,14 @@ def _scan(inputs, memory, active, *, jaxpr, length, **_):
     return inputs[len(constants) :]
 
 
+def _cond(inputs, memory, active, *, branches, **_):
+    """As `pl.when` makes it, with no results."""
+    for k, branch in enumerate(branches):
+        if (taken := active & (inputs[0] == k)).any():
+            evaluate(branch, inputs[1:], memory, taken)
+    return []
+
+
 def _divide(a, b):
     return a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b
 
@@ -68,6 +76,7 @@ def _concatenate(*arrays, dimension):
 
 _CONTROL = {
     "access": lambda inputs, memory, active, function, types: function(memory, active, *inputs),
+    "cond": _cond,
     "jit": lambda inputs, memory, active, jaxpr, **_: evaluate(jaxpr, inputs, memory, active),
     "optimization_barrier": lambda inputs, memory, active: inputs,
     "scan": _scan,

@@ -82,9 +82,10 @@ class DeformConv(QueryOp):
                     dy,
                     want_points,
                     want_kernel,
+                    config.transposes_dy,
                 )
             else:
-                layout = Planes(x.shape[-1])
+                layout = Planes(x.shape[-1], route.tiling.tile)
                 dpoints, dkernel, dcolumns = fused_backward.gradients(
                     route, self.sampler, x, points, kernel, dy, with_columns=want_x
                 )

@@ -2,93 +2,102 @@
 
     x       (images, pixels, groups, depth)
     points  (images, queries, groups, taps), each with an offset and a mask
-    matrix  (parts * steps * 64, padded features), from `Tiling.matrix`
+    matrix  (parts * steps * padded features, a tile of channels)
     y       (images, queries, features)
 
 A block owns a patch of the output's pixels in one part, and its warpgroups share each step's tile
-of the matrix. A warpgroup owns the accumulator of 64 of those pixels. It blends a step's samples,
-and hands them to the tensor cores while it loads the next. A thread blends 16 channels of 2 pixels.
+of the matrix. A warpgroup owns the sums of 64 of those pixels. It blends a step's samples, and
+hands them to the tensor cores while it loads the next. A thread blends two vectors of two pixels.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._mosaic import grid, memory, wgmma
+from jaxdeform._mosaic import grid, memory, tiles
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._mosaic.wgmma import TILE, WIDTH
-from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Step, blend_tile
-from jaxdeform._ops.deform_conv.fused.pipeline import Pipeline
-from jaxdeform._ops.deform_conv.fused.tiling import Tiling
+from jaxdeform._mosaic.products import Products, Sums
+from jaxdeform._mosaic.tiles import ROWS
+from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Sharing, Step, blend_fragments
+from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
+from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Index, cdiv, split_index
+from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index
 
 
 @dataclasses.dataclass(frozen=True)
 class FusedForward:
     tiling: Tiling
-    warpgroups: int
-    stages: int
+    products: Products
+    pipeline: Pipeline
     patch_height: int
 
 
 def convolve(
     config: FusedForward, sampler: WindowSampler, x: Array, points: Points, kernel: Array
 ) -> Array:
-    (images, queries, _, _), tiling, warpgroups = points.shape, config.tiling, config.warpgroups
+    tiling, products, pipeline = config.tiling, config.products, config.pipeline
+    (images, queries, _, _), warpgroups = points.shape, pipeline.warpgroups
     patches = Patches.over(images, sampler.window.output, config.patch_height)
-    vectors = tiling.features // WIDTH
+    sharing, vectors = Sharing.of(tiling), tiling.features // tiling.width
 
     def pixel_of(tile: Array, row: Array) -> Array:
-        return patches.pixel(tile * TILE + row)
+        return patches.pixel(tile * ROWS + row)
 
     def fused_forward(
-        block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *stages: Ref
+        block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *scratch: Ref
     ) -> None:
-        patch, part = split_index(block, tiling.parts)
+        (patch, part), (table, *stages) = split_index(block, tiling.parts), scratch
         tile = patch * warpgroups + warpgroup
-        corners = CornerLoader(sampler, x, points, pixel_of, tiling.one_group_a_step)
-        matrix_tiles = Pipeline(
-            lambda i: tiling.matrix_tile(matrix, part, i), tiling.steps, warpgroup, *stages
-        )
-        matrix_tiles.start()
 
         def step(i: Index) -> Step:
             return Step(tile, *tiling.locate(part, jnp.int32(i)))
 
-        def accumulate(accumulator: Ref) -> Array:
-            def add_step(i: Array, numbers: Any) -> Any:
-                stencils = corners.stencils(step(i), numbers)
-                following = corners.numbers(step(i + 1))
-                rows = [corners.load(stencils, step(i).channel_tile, r) for r in (0, 1)]
-                plgpu.wgmma_wait(0)  # which frees the registers of the last step's columns
-                wgmma.multiply(accumulator, blend_tile(rows), matrix_tiles.wait(i))
-                matrix_tiles.release(i - 1)
-                return following
+        def matrix_corner(i: Array) -> tuple[Array, int]:
+            return (part * tiling.steps + i) * tiling.padded_features, 0
 
-            loop(tiling.steps, add_step, corners.numbers(step(0)))
-            return accumulator[...]
+        corners = CornerLoader(tiling, sampler, x, points, step, pixel_of, table, warpgroup)
+        feed = Feed(matrix, matrix_corner, tiling.steps, warpgroup, stages)
+        pipeline.start(feed)
 
-        y = wgmma.with_accumulator(tiling.padded_features, accumulate)
-        for k, fragment in enumerate(wgmma.split(y)):
-            pixel, vector = pixel_of(tile, wgmma.row(k & 1)), wgmma.vector(k >> 1)
-            where = (pixel < images * queries) & (vector < vectors)
+        def add_round(steps: int, i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            first, (sums, numbers) = i * sharing.round, state
+            own = corners.tabulate(first, numbers)
+            numbers = corners.numbers(first + sharing.round)
+            for k in range(steps):
+                rows = [corners.load(first, k, r, own) for r in (0, 1)]
+                products.wait()  # which frees the registers of the last step's columns
+                sums = products.multiply(
+                    sums, blend_fragments(rows), pipeline.wait(feed, first + k)
+                )
+                pipeline.release(feed, first + k - 1)
+            return sums, numbers
+
+        rounds, rest = divmod(tiling.steps, sharing.round)
+        state = tiles.zeros(tiling.padded_features), corners.numbers(0)
+        state = loop(rounds, functools.partial(add_round, sharing.round), state)
+        sums, _ = add_round(rest, jnp.int32(rounds), state) if rest else state
+        for k, fragment in enumerate(tiles.as_fragments(products.wait(sums), tiling.width)):
+            pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
+            index = ravel((pixel, part, vector), (-1, tiling.parts, vectors))
             memory.store(
-                out, (pixel * tiling.parts + part) * vectors + vector, fragment, where=where
+                out, index, fragment, where=(pixel < images * queries) & (vector < vectors)
             )
 
+    matrix = tiling.matrices(rounded(kernel)).swapaxes(1, 2)
+    matrix = tiles.interleave(tiles.interleave(matrix, 1, run=2), 2, run=tiling.width // 4)
     return grid.run_blocks(
         fused_forward,
-        (x, points, wgmma.interleave(wgmma.interleave(tiling.matrix(kernel), 0), 1)),
+        (x, points, matrix.reshape(-1, tiling.tile)),
         jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
-        blocks=cdiv(patches.size, warpgroups * TILE) * tiling.parts,
+        blocks=cdiv(patches.size, warpgroups * ROWS) * tiling.parts,
         warpgroups=warpgroups,
-        scratch=Pipeline.scratch(config.stages, tiling.padded_features, x.dtype, warpgroups),
+        scratch=[sharing.table(warpgroups, len(sampler.corners)), *pipeline.scratch(x.dtype)],
     )
