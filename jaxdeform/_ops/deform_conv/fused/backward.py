@@ -52,6 +52,9 @@ from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._shapes.indexing import Index, cdiv, ravel, total, unravel
 
+# Rounds of two tiles would take fewer instructions, but more registers than there are to spare.
+_SHARING = Sharing(lanes=2, needed=2)
+
 
 @dataclasses.dataclass(frozen=True)
 class FusedBackward:
@@ -70,7 +73,7 @@ class FusedBackward:
             Tile.array(warpgroups, self.tiling.tile, self.pipeline.vectors, dtype),
             # Two each, since a warp may write the next columns while others still multiply these.
             Tile.array(2 * warpgroups, ROWS, LINE, dtype),
-            Sharing.of(self.tiling).table(warpgroups, corners),
+            _SHARING.table(warpgroups, corners),
         ]
 
 
@@ -94,7 +97,7 @@ def gradients(
     features, vectors, warpgroups = tiling.padded_features, pipeline.vectors, pipeline.warpgroups
     pixels, planes = math.prod(points.shape[:2]), tiling.parts * tiling.steps
     blocks = config.splits, tiling.parts, cdiv(tiling.steps, warpgroups)
-    count = 2 * cdiv(pixels, 2 * ROWS * config.splits)  # the tiles of pixels in a split, in rounds
+    count = cdiv(pixels, ROWS * config.splits)  # the tiles of pixels in a split
     dy_rows = max(cdiv(pixels, BAND) * BAND, ROWS)
     outer, quad = outer_products.of(products, x.dtype, features), Subwarp(tiling.width, QUAD, QUAD)
 
@@ -128,7 +131,9 @@ def gradients(
         def dy_corner(i: Array) -> tuple[Array, Array]:
             return first_pixel(step(i).pixel_tile), part * vectors
 
-        corners = CornerLoader(tiling, sampler, x, points, step, pixel_of, table, warpgroup)
+        corners = CornerLoader(
+            tiling, _SHARING, sampler, x, points, step, pixel_of, table, warpgroup
+        )
         feed = Feed(dy, dy_corner, count, warpgroup, stages)
         pipeline.start(feed)
         matrix_tile = Tile(matrix_tiles, warpgroup, tiling.tile, vectors)
@@ -137,16 +142,16 @@ def gradients(
         shared_memory.finish_copies()
         products.publish()
 
-        def prefetch(first: Index, k: int) -> list[list[Corners]]:
-            return [corners.load(first, k, r) for r in range(config.prefetched_rows)]
+        def prefetch(i: Index) -> tuple[Any, list[list[Corners]]]:
+            following = corners.numbers(i + 1)
+            return following, [corners.load(i, 0, r) for r in range(config.prefetched_rows)]
 
-        def store_columns(k: int, rows: Sequence[Sequence[Corners]]) -> Tile:
-            own = Tile(column_tiles, 2 * warpgroup, ROWS, LINE)
+        def store_columns(i: Array, rows: Sequence[Sequence[Corners]]) -> Tile:
+            columns = Tile(column_tiles, 2 * warpgroup + (i & 1), ROWS, LINE)
             for r, h in np.ndindex(2, 2):
-                index = own.index(tiles.row(0), vector(h))
-                offset = own.distance(bands=k * ROWS // BAND + r)  # which takes no register
-                shared_memory.store(column_tiles, index, rows[r][h].blend(), always(), offset)
-            return dataclasses.replace(own, number=own.number + k)
+                index, below = columns.index(tiles.row(0), vector(h)), columns.distance(bands=r)
+                shared_memory.store(column_tiles, index, rows[r][h].blend(), always(), below)
+            return columns
 
         def output_row(i: Array, r: Index) -> tuple[Array, Array]:
             """Whether this thread's row `r` has results, and their row in `dots` and `dcolumns`."""
@@ -161,28 +166,24 @@ def gradients(
                 index = row * LINE + vector(h)
                 memory.store(dcolumns, index, cotangents[r][h], where=valid, streaming=True)
 
-        def add_round(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
-            first, (gradient, rows) = 2 * i, state
-            numbers: list[Any] = []
-            for k in 0, 1:
-                incoming = pipeline.wait(feed, first + k)
-                product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
-                fragments = tiles.as_fragments(products.wait(product), tiling.width)
-                cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
-                rows = rows + [corners.load(first, k, r) for r in range(len(rows), 2)]
-                sums = _row_dots(cotangents[0], rows[0]) + _row_dots(cotangents[1], rows[1])
-                columns = store_columns(k, rows)
-                if k == 1:
-                    corners.tabulate(first + 2, numbers)
-                gradient = outer.add(gradient, columns, incoming)
-                store_tile(first + k, cotangents, sums)
-                rows = prefetch(first + 2 * k, 1 - k)
-                numbers = corners.numbers(first + 2) if k == 0 else []
-                pipeline.release(feed, first + k - 1)
-            return gradient, rows
+        def add_tile(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            gradient, (numbers, rows) = state
+            incoming = pipeline.wait(feed, i)
+            product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
+            fragments = tiles.as_fragments(products.wait(product), tiling.width)
+            cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
+            rows = rows + [corners.load(i, 0, r) for r in range(len(rows), 2)]
+            sums = _row_dots(cotangents[0], rows[0]) + _row_dots(cotangents[1], rows[1])
+            columns = store_columns(i, rows)
+            corners.tabulate(i + 1, numbers)
+            gradient = outer.add(gradient, columns, incoming)
+            following = prefetch(i + 1)
+            store_tile(i, cotangents, sums)
+            pipeline.release(feed, i - 1)
+            return gradient, following
 
         corners.tabulate(0, corners.numbers(0))
-        gradient, _ = loop(count // 2, add_round, (outer.zeros(), prefetch(0, 0)))
+        gradient, _ = loop(count, add_tile, (outer.zeros(), prefetch(0)))
         for share, row, place, values in outer.pieces(gradient):
             shape = config.splits, outer.shares, planes, tiling.tile, features // values.shape[1]
             index = ravel((split, share, plane, row, place), shape)

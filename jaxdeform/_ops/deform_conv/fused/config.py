@@ -110,7 +110,7 @@ def backward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
 def _backward_splits(blocks: int, tiles: int, device: Device) -> int:
     def time(splits: int) -> int:
         waves = cdiv(splits * blocks, device.multiprocessors)
-        return waves * (2 * cdiv(tiles, 2 * splits) + _BLOCK_OVERHEAD_TILES)
+        return waves * (cdiv(tiles, splits) + _BLOCK_OVERHEAD_TILES)
 
     return min(range(1, device.multiprocessors + 1), key=time)
 

@@ -3,9 +3,9 @@
 Loading is three calls: `numbers`, `tabulate` and `load`. The fused kernels have few warps to hide a
 wait for memory, so they make each call as far ahead of the next as their registers allow.
 
-Their time also grows with every instruction. So no stencil is worked out twice: lanes in one group
-of channels divide up those that they all need, for a round of steps at a time, and hand them to
-each other through a table in shared memory.
+Their time also grows with every instruction. So lanes in one group of channels divide up the
+stencils that they all need, for a round of steps at a time, and hand them to each other through a
+table in shared memory.
 """
 
 import dataclasses
@@ -67,6 +67,7 @@ class Sharing:
 
     @classmethod
     def of(cls, tiling: Tiling) -> "Sharing":
+        """Among as many lanes as can share."""
         return cls(QUAD, 2) if tiling.one_group_a_step else cls(math.gcd(tiling.vectors, QUAD), 4)
 
     @property
@@ -88,6 +89,7 @@ class Sharing:
 @dataclasses.dataclass(frozen=True)
 class CornerLoader:
     tiling: Tiling
+    sharing: Sharing
     sampler: Sampler
     x: Ref
     points: Points
@@ -120,7 +122,7 @@ class CornerLoader:
 
         Without a table it needs what `tabulate` returned.
         """
-        sharing, tiling = self._sharing, self.tiling
+        sharing, tiling = self.sharing, self.tiling
 
         @functools.cache
         def stencil(fragment: int) -> Sequence[list[Array]]:
@@ -142,7 +144,7 @@ class CornerLoader:
 
     def _places(self, first: Index) -> Sequence[tuple[Sequence[Array], Array]]:
         """This thread's samples, and the first vector that its lanes read of each one's corners."""
-        sharing, places = self._sharing, []
+        sharing, places = self.sharing, []
         for slot in range(sharing.each):
             k, fragment = split_index(slot * sharing.lanes + self._lane(), sharing.needed)
             step = self.step(first + k if sharing.round > 1 else first)
@@ -161,15 +163,11 @@ class CornerLoader:
 
     def _slot(self, k: int) -> Array:
         """Where these lanes' `k`-th stencils start in the table."""
-        own = self.warpgroup * self._sharing.each + k
-        return own * WARPGROUP + (registers.thread_index() & -self._sharing.lanes)
+        own = self.warpgroup * self.sharing.each + k
+        return own * WARPGROUP + (registers.thread_index() & -self.sharing.lanes)
 
     def _lane(self) -> Array:
-        return registers.thread_index() & (self._sharing.lanes - 1)
-
-    @property
-    def _sharing(self) -> Sharing:
-        return Sharing.of(self.tiling)
+        return registers.thread_index() & (self.sharing.lanes - 1)
 
 
 def vector(h: Index) -> Array:

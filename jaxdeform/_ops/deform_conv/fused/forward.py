@@ -63,7 +63,9 @@ def convolve(
         def matrix_corner(i: Array) -> tuple[Array, int]:
             return (part * tiling.steps + i) * tiling.padded_features, 0
 
-        corners = CornerLoader(tiling, sampler, x, points, step, pixel_of, table, warpgroup)
+        corners = CornerLoader(
+            tiling, sharing, sampler, x, points, step, pixel_of, table, warpgroup
+        )
         feed = Feed(matrix, matrix_corner, tiling.steps, warpgroup, stages)
         pipeline.start(feed)
 
