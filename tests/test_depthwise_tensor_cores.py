@@ -212,7 +212,7 @@ LARGE = {
     "7x9": Depthwise((33, 27, 61, 80), (7, 9), 1, dtype=bf16),
     "13x13": Depthwise((37, 15, 13, 40), (13, 13), 1, dtype=f16),
     "31x31": Depthwise((2, 25, 42, 16), (31, 31), 1, dtype=bf16),
-    "1-d": Depthwise((7, 3001, 264), (63,), 1, padding=((62, 0),), dtype=f16),
+    "1-d": Depthwise((7, 3001, 272), (63,), 1, padding=((62, 0),), dtype=f16),
     "silu": Activated((9, 27, 31, 80), (13, 15), 1, dtype=bf16),
 }
 

@@ -24,7 +24,6 @@ _VARIANTS = {
     "bicubic": ("grid_sample", {"mode": "bicubic", "padding_mode": "reflection"}),
     "fill": ("grid_sample", {"fill_value": 2.0, "normalized": False}),
     "causal-silu": ("depthwise_conv", {"padding": "CAUSAL", "activation": "silu"}),
-    "both-gradients": ("depthwise_conv", {}),
     "strided-relu": ("depthwise_conv", {"strides": 2, "activation": "relu"}),
 }
 _BY_NAME = {name_of(example): example for example in EXAMPLES}

@@ -78,9 +78,12 @@ def select(
 def _tile_for_both(window: Window) -> Shape | None:
     """One kernel for both gradients moves three arrays, where two kernels move four.
 
-    That pays while they are bound by memory, and not under dilation. A thread holds its pixels of
-    `x` beside those of `dx`, so in 2-D it has half of the forward pass's tile.
+    That pays while they are bound by memory. It does not under dilation, nor on a small map, where
+    many tiles overhang. A thread holds its pixels of `x` beside those of `dx`, so in 2-D it has
+    half of the forward pass's tile.
     """
+    if min(window.image) < 32:
+        return None
     if window.rank == 1:
         return (16,) if window.taps <= 8 else None
     return (4, 4) if window.rank == 2 and max(window.size) <= 3 else None
@@ -174,7 +177,7 @@ def _cycles(work: _Work, plan: Plan, device: Device) -> float:
     in_turn = cdiv(plan.splits * groups, blocks * device.multiprocessors) * cdiv(tiles, plan.splits)
     busy = cdiv(tiles * groups, device.multiprocessors) * each + 100 * in_turn * results * channels
     busy *= 1.25 if blocks == 1 else 1  # with no other block to run while it waits for memory
-    return 2500 + busy
+    return 3500 + busy
 
 
 def _cycles_in_registers(work: _Work, device: Device) -> float:
