@@ -19,7 +19,9 @@ from tests.routes import (
     DEPTHWISE_FUSED,
     FUSED,
     FUSED_FORWARD,
+    RADIX_SORTING,
     SORTING,
+    SORTING_IN_PARTS,
     SUMS,
 )
 
@@ -117,6 +119,14 @@ PROGRAMS = {
         x=(2, 9, 3),
         offset=(2, 9, 3),
     ),
+    "im2col-in-parts": call(
+        jd.deform_im2col,
+        COLUMNS | SORTING_IN_PARTS,
+        bf16,
+        {"kernel_size": (3, 3)},
+        x=(8, 50, 84, 256),
+        offset=(8, 50, 84, 18),
+    ),
     "aggregate": aggregate(BINS, bf16, 32),
     "aggregate-deep": aggregate(SORTING, f32, 40),
     "attention": attention(BITSETS, bf16, 32),
@@ -137,6 +147,7 @@ PROGRAMS = {
         x=(3, 9, 8, 40),
         flow=(1, 9, 8, 2),
     ),
+    "grid_sample-tiny": warp(f32, (70_000, 3, 2, 8), RADIX_SORTING),
     "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
     "roi_align": roi(bf16, [(40, 67), (20, 34), (10, 17), (5, 9)], 256, sampling_ratio=2),
     "roi_align-float32": roi(f32, [(21, 30)], 200),

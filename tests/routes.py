@@ -7,13 +7,16 @@ from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Kernels
 from jaxdeform._runtime.routes import configs
 from jaxdeform._sampling.image_gradient import ByBins, ByBitsets
+from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 
 COLUMNS = {"gather_columns", "gather_gradients"}
 FUSED = {"fused_forward", "fused_backward", "sum_dots"}
 FUSED_FORWARD = {"fused_forward", "gather_gradients"}
 FUSED_BACKWARD = {"gather_columns", "fused_backward", "sum_dots"}
 SUMS = {"sum_samples", "sum_gradients"}
-SORTING = {"find_cells", "write_entries", "sum_segments", "sum_pixels"}
+SORTING = {"sort_chunks", "sort_bands", "sum_segments", "sum_pixels"}
+SORTING_IN_PARTS = SORTING | {"count_parts", "sort_parts"}
+RADIX_SORTING = {"find_cells", "write_entries", "sum_segments", "sum_pixels"}
 BITSETS = {"mark_tiles", "sum_tiles"}
 ONE_BIN = {"rank_samples", "plan_bins", "place_samples", "sum_extra_parts", "sum_bins"}
 BINS = ONE_BIN | {"sum_seams"}
@@ -44,7 +47,19 @@ def to_image(function, arrays):
     config = selected(function, arrays).image_gradient
     if isinstance(config, ByBins):
         return BINS if config.tiles.halo and config.tiles.count > 1 else ONE_BIN
-    return BITSETS if isinstance(config, ByBitsets) else SORTING
+    return BITSETS if isinstance(config, ByBitsets) else sorting_kernels(config)
+
+
+def sorting_kernels(config):
+    """Those of a `BySorting`."""
+    if isinstance(config.sort, RadixSort):
+        return RADIX_SORTING
+    return SORTING_IN_PARTS if config.sort.parts else SORTING
+
+
+def sorting_of(function, arrays, device=H100):
+    """For a call that must be sorted, by whichever kernels suit its size."""
+    return sorting_kernels(selected(function, arrays, device).image_gradient)
 
 
 def changed(function, arrays, device=H100, **fields):
@@ -58,7 +73,7 @@ def kernel_names(text):
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
     # JAX 0.10 renames a kernel that changes an array in place. Its code or its types tell which.
     telling = {"global.or": "mark_tiles", "match.any": "rank_samples", "atom.": "plan_bins"}
-    telling |= {"x2xi32>": "write_entries", "": "sum_seams"}
+    telling |= {"cta.shared": "sort_parts", "x2xi32>": "write_entries", "": "sum_seams"}
     names = [
         name.replace("new_body", next(telling[code] for code in telling if code in call))
         for name, call in zip(names, calls, strict=True)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.image_gradient.by_bitsets import config as bitsets
 from jaxdeform._sampling.image_gradient.by_sorting import config as sorting
@@ -38,6 +39,7 @@ from tests.routes import (
     SUMS,
     changed,
     on,
+    sorting_of,
 )
 
 
@@ -107,7 +109,7 @@ def taking(route, case):
     task = sampler, arrays["value"], Points(Spec(shape, f32), None)
     if route == BITSETS:
         return changed(case.function(None), arrays, image_gradient=bitsets.select(*task))
-    by_sorting = sorting.select(*task, Sums(case.depth))
+    by_sorting = sorting.select(*task, Sums(case.depth), H100)
     return changed(case.function(None), arrays, image_gradient=by_sorting)
 
 
@@ -218,7 +220,8 @@ def test_no_queries(implementation):
 @needs_gpu
 @cases(LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
-    check_large(case.function(None), case.arrays(), kernels, SUMS | SORTING)
+    function, arrays = case.function(None), case.arrays()
+    check_large(function, arrays, kernels, SUMS | sorting_of(function, arrays))
 
 
 @needs_gpu

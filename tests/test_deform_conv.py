@@ -1,5 +1,6 @@
 """Outputs and all gradients against independent oracles."""
 
+import dataclasses
 import functools
 
 import hypothesis
@@ -12,6 +13,7 @@ from jaxdeform._ops.deform_conv.fused.forward import FusedForward
 from jaxdeform._runtime.device import A100, B200, H100
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ByBins
+from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 from tests import reference
 from tests.geometry import TF32, Conv, convs
 from tests.harness import (
@@ -33,10 +35,13 @@ from tests.routes import (
     FUSED,
     FUSED_FORWARD,
     ONE_BIN,
+    RADIX_SORTING,
     SORTING,
+    SORTING_IN_PARTS,
     changed,
     on,
     selected,
+    sorting_of,
     to_image,
 )
 
@@ -132,7 +137,8 @@ def test_cards_fuse_where_there_is_enough_work_and_bin_narrow_groups(card):
 @pytest.mark.parametrize("name", LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     case = LARGE[name]
-    route = large_route(name, device) | (BINS if name in BINNED else SORTING)
+    to_image = BINS if name in BINNED else sorting_of(case.function(None), case.types(), device)
+    route = large_route(name, device) | to_image
     check_large(case.function(None), case.arrays(), kernels, route, case.limit)
 
 
@@ -201,9 +207,16 @@ def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("channels", "route"), [(16, BINS), (128, SORTING)])
-def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(channels, route, device):
-    case, chunk = Conv((8, 32, 32, channels), (3, 3), offset_groups=2), config.Chunk(2, 1024)
+@pytest.mark.parametrize(
+    ("x", "route"),
+    [
+        ((8, 32, 32, 16), BINS),
+        ((8, 48, 48, 128), SORTING_IN_PARTS),
+        ((8000, 2, 2, 128), RADIX_SORTING),
+    ],
+)
+def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(x, route, device):
+    case, chunk = Conv(x, (3, 3), offset_groups=2), config.Chunk(x[0] // 4, x[1] * x[2])
     function = case.function(None)
     chunked = changed(function, case.types(), device, forward_chunk=chunk, backward_chunk=chunk)
     check(case.function(chunked), xla_oracle(function), case.arrays(), route=COLUMNS | route)
@@ -232,6 +245,9 @@ def test_the_route_to_the_image_does_not_change_with_the_number_of_chunks():
 
 
 def test_images_that_do_not_fit_in_a_16_bit_key(kernels):
-    """Their buckets are ordered by cell first. A stride keeps the samples few."""
+    """The radix sort orders their buckets by cell first. A stride keeps the samples few."""
     case = Conv((2, 33_000, 1), (2,), strides=(10_000,), sigma=5.0)
-    check(case.function(kernels), case.oracle(), case.arrays(), route=COLUMNS | SORTING)
+    by_sorting = selected(case.function(None), case.types()).image_gradient
+    by_radix = dataclasses.replace(by_sorting, sort=RadixSort("uint16", 4, 4))
+    function = case.function(changed(case.function(None), case.types(), image_gradient=by_radix))
+    check(function, case.oracle(), case.arrays(), route=COLUMNS | RADIX_SORTING)

@@ -20,6 +20,7 @@ from jaxdeform._sampling.image_gradient import config as routes
 from jaxdeform._sampling.image_gradient.by_bins import config as bins
 from jaxdeform._sampling.image_gradient.by_bins.kernels import shared_arrays
 from jaxdeform._sampling.image_gradient.by_sorting import config as sorting
+from jaxdeform._sampling.image_gradient.by_sorting.counting.kernels import CountingSort, Parts
 from jaxdeform._sampling.layouts import Columns
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
@@ -38,7 +39,15 @@ from tests.harness import (
     wide,
     xla_oracle,
 )
-from tests.routes import BINS, COLUMNS, ONE_BIN, SORTING, kernel_names
+from tests.routes import (
+    BINS,
+    COLUMNS,
+    ONE_BIN,
+    RADIX_SORTING,
+    SORTING,
+    SORTING_IN_PARTS,
+    kernel_names,
+)
 
 
 @dataclasses.dataclass
@@ -103,8 +112,20 @@ class Scatter:
         config = dataclasses.replace(bins.select(*self.task, device), **changes)
         return self.compiled(config, BINS if config.tiles.count > 1 else ONE_BIN)
 
-    def by_sorting(self, _):
-        return self.compiled(sorting.select(*self.task), SORTING)
+    def by_counting(self, device, parts=None, **changes):
+        config = sorting.select(*self.task, device)
+        sort = dataclasses.replace(config.sort, parts=parts, **changes)
+        config = dataclasses.replace(config, sort=sort, prefetches=2)
+        return self.compiled(config, SORTING_IN_PARTS if parts else SORTING)
+
+    def by_counting_in_parts(self, device):
+        """With these, some bands are crowded and some not, and few fit in shared memory."""
+        parts = Parts(200, crowd=280, samples_in_flight=1, counts_in_flight=3)
+        return self.by_counting(device, parts, staged=150)
+
+    def by_radix(self, device):
+        config, sort = sorting.select(*self.task, device), sorting.radix_sort(self.sampler)
+        return self.compiled(dataclasses.replace(config, sort=sort), RADIX_SORTING)
 
     def check(self, gradient, spread="usual"):
         arrays = self.arrays(spread)
@@ -114,10 +135,12 @@ class Scatter:
 
 
 SPREADS = "usual", "uniform", "a few cells", "one cell"
-both_routes = pytest.mark.parametrize("route", ["by_bins", "by_sorting"])
+each_route = pytest.mark.parametrize(
+    "route", ["by_bins", "by_counting_in_parts", thorough("by_counting"), thorough("by_radix")]
+)
 
 
-@both_routes
+@each_route
 def test_hostile_offsets_and_cotangents(route, kernels, device):
     case = Scatter((23, 19))
     gradient = getattr(case, route)(device)
@@ -170,13 +193,37 @@ def test_bins_in_each_rank(case, kernels, device):
         case.check(gradient, spread)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "case",
+    [
+        Scatter((9, 10, 11), taps=2, depth=3, images=1, groups=3),
+        Scatter((2000,), taps=1, depth=5, dtype=f16),
+        Scatter((1, 2), taps=30, depth=40, dtype=bf16, images=3, groups=1),
+        Scatter((130, 70), taps=4, depth=1, images=1, groups=1),
+    ],
+    ids=["volume", "line", "dense", "many-bands"],
+)
+def test_counting_on_any_geometry(case, kernels, device):
+    gradient = case.by_counting_in_parts(device)
+    for spread in SPREADS:
+        case.check(gradient, spread)
+
+    # With most samples outside the image, and then all, much of the entries' room is unused.
+    offsets, weights, cotangent = case.arrays("a few cells")
+    offsets[:, 1::3] = offsets[:, 2::3] = 1e6
+    arrays = offsets, weights, cotangent
+    assert_close(gradient(*arrays), case.want(*arrays), LIMITS[case.dtype])
+    assert not np.any(gradient(offsets + 1e6, weights, cotangent))
+
+
 @needs_gpu
-@both_routes
+@each_route
 @pytest.mark.parametrize(
     "case",
     [Scatter((90, 131), depth=16, dtype=bf16), Scatter((50, 61, 70), 1, 1, images=1, groups=1)],
 )
-def test_more_bins_than_blocks(case, route, kernels, device):
+def test_more_blocks_than_run_at_once(case, route, kernels, device):
     gradient = getattr(case, route)(device)
     for spread in SPREADS:
         case.check(gradient, spread)
@@ -224,3 +271,38 @@ def test_bins_fit_every_card_and_keep_their_strips_apart(image, taps, depth, car
 )
 def test_narrow_groups_with_enough_samples_take_bins(case, binned):
     assert isinstance(routes.select(*case.task, H100), ByBins) == binned
+
+
+@pytest.mark.parametrize(
+    ("case", "counted", "split"),
+    [
+        (Scatter((25, 42), depth=512, groups=1), True, False),
+        (Scatter((100, 168), depth=128, images=8, groups=1), True, True),
+        (Scatter((724, 724), depth=64, groups=1), False, None),
+        (Scatter((3, 3), images=70_000), False, None),
+    ],
+)
+def test_counting_takes_planes_of_a_moderate_size_and_splits_the_larger(case, counted, split):
+    sort = sorting.select(*case.task, H100).sort
+    assert isinstance(sort, CountingSort) == counted
+    assert not counted or bool(sort.parts) == split
+
+
+@hypothesis.settings(max_examples=200)
+@hypothesis.given(
+    image=st.lists(st.integers(1, 1100), min_size=1, max_size=3),
+    taps=st.integers(1, 60),
+    images=st.integers(1, 64),
+    card=st.sampled_from([A100, L4, H100, B200]),
+)
+def test_counting_fits_its_integers_and_every_card(image, taps, images, card):
+    case = Scatter(tuple(image), taps, images=images, groups=1)
+    sort, samples = sorting.select(*case.task, card).sort, math.prod(image) * taps
+    if isinstance(sort, CountingSort):
+        chunk, bands = sort.chunking.chunk, sort.bands
+        assert samples << bands.most_bits <= 2**31 and chunk < 2**16
+        assert not sort.parts or sort.parts.samples <= sort.parts.crowd < 2**16
+        words = 4 * bands.count + 2 * chunk, 4 * 2**bands.most_bits + 4 * samples // chunk
+        assert 4 * (max(words) + 5 * sort.staged) < card.shared_memory
+        # The table of runs takes less than the radix sort's pairs would.
+        assert math.ceil(samples / chunk) * bands.count <= 2 * samples + bands.count

@@ -11,6 +11,7 @@ from tests.routes import kernel_names
 QUICK = {
     *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
     *("normalize-long", "upsample", "blocks-by-channel", "depthwise-odd-relu", "roi_align-float32"),
+    *("im2col-in-parts", "grid_sample-tiny"),
 }
 
 

@@ -81,9 +81,8 @@ def run_blocks(
         body(block, warpgroup, *trees, *shared)
 
     if in_place := [t for t in types if isinstance(t, Array)]:
-        assert not scratch, "A kernel that changes an array in place can have no shared memory."
         call = kernel_in_place(
-            flat_body, body.__name__, types[: -len(in_place)], blocks, warpgroups
+            flat_body, body.__name__, types[: -len(in_place)], blocks, warpgroups, scratch
         )
         return jax.tree.unflatten(out_tree, call(arrays, in_place))
     call = kernel(flat_body, body.__name__, types, blocks, warpgroups, scratch)
@@ -154,6 +153,7 @@ def kernel_in_place(
     types: Sequence[jax.ShapeDtypeStruct],
     blocks: int,
     warpgroups: int,
+    scratch: Sequence[Any],
 ) -> Callable[..., Sequence[Array]]:
     """`kernel`, as a function of the inputs, and of more outputs as they are at the start."""
     mesh = plgpu.Mesh(
@@ -165,7 +165,9 @@ def kernel_in_place(
         changed = list(map(jax.new_ref, in_place))
 
         def closed(*refs: Ref) -> None:
-            body(lax.axis_index("block"), lax.axis_index("warpgroup"), *refs, *changed)
+            place = lax.axis_index("block"), lax.axis_index("warpgroup")
+            scoped = functools.partial(body, *place, *refs, *changed)
+            pl.run_scoped(scoped, *scratch, collective_axes="warpgroup") if scratch else scoped()
 
         # XLA can fuse a kernel with slices of its operands or results, as in a loop, and then
         # forgets that a result is also the array that it starts from.

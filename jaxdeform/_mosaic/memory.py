@@ -83,6 +83,17 @@ def store(
     _write("st.global" + ".cs" * streaming, ref, index, offset, where, values.astype(ref.dtype))
 
 
+def prefetch(ref: Ref, index: Array, width: int) -> None:
+    """Starts to bring the line with a `load`'s vector into the L2 cache."""
+
+    def emit(ref: ir.Value, index: ir.Value, where: ir.Value) -> None:
+        register = ir.VectorType.get((width,), ir.MemRefType(ref.type).element_type)
+        address = ptx.Access.all(ref, index, 0, register)[0].address
+        ptx.run("@$1 prefetch.global.L2 [$0];", address, *ptx.elements(where))
+
+    ptx.per_thread(emit, (ptx.Input(ref), index, index >= 0))
+
+
 def atomic_or(ref: Ref, index: Array, bits: Array, where: Array) -> None:
     """ref.ravel()[index] |= bits, in the threads `where`."""
     _write("red.relaxed.gpu.global.or", ref, index, 0, where, bits)

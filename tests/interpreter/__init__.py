@@ -22,8 +22,8 @@ def kernel(body, name, types, blocks, warpgroups, scratch):
     return _named(name, lambda *arrays: run(arrays, ()))
 
 
-def kernel_in_place(body, name, types, blocks, warpgroups):
-    return _named(name, lockstep.kernel(body, types, blocks, warpgroups, ()))
+def kernel_in_place(body, name, types, blocks, warpgroups, scratch):
+    return _named(name, lockstep.kernel(body, types, blocks, warpgroups, scratch))
 
 
 def _named(name, run):
@@ -36,6 +36,7 @@ _MEANINGS = {
     memory: (
         lockstep.load,
         lockstep.store,
+        lockstep.prefetch,
         lockstep.atomic_or,
         lockstep.atomic_add,
         lockstep.fetch_add,
@@ -52,6 +53,7 @@ _MEANINGS = {
         shared.load,
         shared.store,
         shared.fetch_add,
+        shared.increment,
         shared.barrier,
         *(shared.block_barrier, shared.start_copy, shared.finish_copies),
     ),

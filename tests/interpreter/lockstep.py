@@ -89,6 +89,10 @@ def store(ref, index, values, *, offset=0, where=None, streaming=False):
     _write(np.ndarray.__setitem__, ref, index, offset, values.astype(ref.dtype), where)
 
 
+def prefetch(ref, index, width):
+    load(ref, index, width)
+
+
 def atomic_or(ref, index, bits, where):
     _write(np.bitwise_or.at, ref, index, 0, bits, where)
 

@@ -44,6 +44,10 @@ def fetch_add(ref, index, amount, where):
     return access_p.bind(index, amount, where, function=function, types=(jax.typeof(amount),))[0]
 
 
+def increment(ref, index, where):
+    fetch_add(ref, index, 0 * index + 1, where)
+
+
 def start_copy(ref, index, source, there, where):
     store(ref, index, lockstep.load(source, there, ref.shape[1], where=where), where)
 

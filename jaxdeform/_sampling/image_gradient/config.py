@@ -46,7 +46,7 @@ def select(
 
     # Bins order a sample for a fraction of the cost, but again for each slab of its channels.
     # Where samples are sparse, the seams outweigh them. No one size of tile suits a pyramid.
-    by_sorting = sorting.select(sampler, x, points, layout)
+    by_sorting = sorting.select(sampler, x, points, layout, device)
     narrow = x.shape[-1] <= _DEEPEST_BINNED
     if narrow and len(sampler.levels) == 1 and queries * taps >= _FEWEST_BINNED:
         by_bins = bins.select(sampler, x, points, layout, device)

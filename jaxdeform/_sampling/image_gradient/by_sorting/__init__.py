@@ -1,1 +1,4 @@
-"""The route for any call: XLA sorts all the samples by cell, and each pixel gathers its own."""
+"""The route for any call: the samples are sorted into `buckets`, and each pixel gathers its own.
+
+Two kernels sort them, by `counting`. Where those do not suit the shapes, XLA's `radix` sort does.
+"""

@@ -5,17 +5,37 @@ import math
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
+from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS, are_sparse, row_subwarp
-from jaxdeform._sampling.image_gradient.by_sorting.buckets import Sort
+from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
+from jaxdeform._sampling.image_gradient.by_sorting.counting.chunks import Chunking
+from jaxdeform._sampling.image_gradient.by_sorting.counting.kernels import CountingSort, Parts
 from jaxdeform._sampling.image_gradient.by_sorting.kernels import BySorting
-from jaxdeform._sampling.layouts import Layout
+from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
+from jaxdeform._sampling.layouts import Layout, Sums
+from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
+from jaxdeform._shapes.indexing import cdiv, even_part
+
+_PREFETCHES = 2  # rows, for each lane
+_CACHED_BYTES = 2**26  # more than most cards have of L2
+# A block's samples. Fewer would be mostly its set-up. A larger band's entries would take shared
+# memory from the L1 cache, which limits how many scattered loads can be in flight.
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 256, 2048
+_SMALLEST_BAND, _LARGEST_BAND, _MOST_STAGED = 300, 1024, 12 * WARPGROUP
+# Each warp has a counter for every band, and then for every cell of a band.
+_MOST_BANDS, _MOST_BITS = 2048, 10
+# Each chunk has a run for each band, so their table grows with the square of a plane's samples.
+_LARGEST_PLANE = 2**20
+# Sharing out crowded bands takes two more launches, and one block sorts this many soon enough.
+_MOST_UNSPLIT = 2**14
 
 
-def select(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> BySorting:
+def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device) -> BySorting:
     _, queries, groups, taps = points.shape
     subwarp = row_subwarp(x, layout)
     rows_in_flight = max(subwarp.lanes, 4)  # a row for each lane, but enough to hide a miss
@@ -31,27 +51,84 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> BySorti
     shortest = 128 if len(sampler.levels) == 1 else 64
     segment = max(shortest, pl.next_power_of_2(math.isqrt(queries * taps)) // 8)
 
+    # A sample's own row is read once, so it comes from memory unless all of them fit in L2. Asking
+    # ahead pays where a walk has several steps, but a cell's rows take only a few requests.
+    prefetch = (
+        not isinstance(layout, Sums)
+        and points.count * x.shape[-1] * x.dtype.itemsize > _CACHED_BYTES
+        and subwarp.lanes == CACHE_LINE_LANES
+        and not are_sparse(sampler, points)
+        and queries * taps <= _PREFETCHES * subwarp.lanes * sampler.cells
+    )
+
     # Single lanes share no cache lines across groups, so a block takes more pixels instead.
     single = subwarp.lanes == 1 and groups > 1
     return BySorting(
-        Sort(
-            key_dtype="uint16" if sampler.cells < 2**16 else "uint32",  # half the radix passes
-            warpgroups=SHORT_KERNEL_WARPGROUPS,
-            samples_per_thread=4,  # each has only one load to wait for
-        ),
+        counting_sort(sampler, points, device) or radix_sort(sampler),
         subwarp,
         segment,
         rows_in_flight,
         segments_in_flight=2,  # they are float32 and rare, so they get no more registers than rows
+        prefetches=_PREFETCHES if prefetch else 0,
         patch_height=8 if single else 4,
         patch_lanes=2 if single else CACHE_LINE_LANES,
         warpgroups=2 if single else 1,
     )
 
 
+def radix_sort(sampler: Sampler) -> RadixSort:
+    return RadixSort(
+        key_dtype="uint16" if sampler.cells < 2**16 else "uint32",  # half the radix passes
+        warpgroups=SHORT_KERNEL_WARPGROUPS,
+        samples_per_thread=4,  # each has only one load to wait for
+    )
+
+
+def counting_sort(sampler: Sampler, points: Points, device: Device) -> CountingSort | None:
+    """None where the radix sort suits the shapes better."""
+    images, queries, groups, taps = points.shape
+    planes, samples = images * groups, queries * taps
+    share = points.count // (4 * device.multiprocessors)
+    band = max(min(share, _LARGEST_BAND), _SMALLEST_BAND, 3 * samples // _MOST_BANDS)
+    bands, usual = _bands(sampler, queries, taps, band)
+    chunk = even_part(samples, min(max(share, 2 * bands.count, _SMALLEST_CHUNK), _LARGEST_CHUNK))
+    in_flight = even_part(cdiv(chunk, WARPGROUP), 4)
+    chunk = cdiv(chunk, in_flight * WARPGROUP) * in_flight * WARPGROUP
+
+    # Tiny planes and empty cells leave blocks with little to do. The radix sort's launches cost
+    # about as much as 32 blocks a multiprocessor, and 256 of its samples as much as one more.
+    blocks = planes * (cdiv(samples, chunk) + bands.count + sampler.cells // 512)
+    wasteful = blocks > 32 * device.multiprocessors + points.count // 256
+    if wasteful or samples > _LARGEST_PLANE or bands.count > _MOST_BANDS:
+        return None
+
+    # A band usually has at most three standard deviations more than its share.
+    staged = min(cdiv(math.ceil(usual + 3 * math.sqrt(usual)), WARPGROUP) * WARPGROUP, _MOST_STAGED)
+    part = max(2 * chunk, _LARGEST_CHUNK)
+    parts = Parts(part, crowd=2 * part, samples_in_flight=2, counts_in_flight=8)
+    return CountingSort(
+        bands,
+        Chunking(chunk, in_flight),
+        samples_in_flight=even_part(staged // WARPGROUP, 5),
+        staged=staged,
+        parts=parts if samples > _MOST_UNSPLIT else None,
+    )
+
+
+def _bands(sampler: Sampler, queries: int, taps: int, samples: int) -> tuple[Bands, float]:
+    """The longest that usually have at most so many samples, and how many the fullest has."""
+    cells, bits, usual = Bands.cells_of(sampler), [], []
+    counts = sampler.points if isinstance(sampler, LevelSampler) else (taps,)
+    for n, count in zip(cells, counts, strict=True):
+        length = max(samples * n // max(queries * count, 1), 1)
+        bits.append(min(length.bit_length() - 1, (n - 1).bit_length(), _MOST_BITS))
+        usual.append(queries * count * min(2 ** bits[-1] / n, 1))
+    return Bands(cells, tuple(bits)), max(usual)
+
+
 def scratch_bytes(config: BySorting, sampler: Sampler, x: Spec, points: Points) -> int:
-    """While the entries are written: they, the sorted pairs, the buckets' bounds and segments."""
+    """The entries, the radix sort's pairs, the buckets' bounds and segments. Counting is alike."""
     images, _, groups, depth = x.shape
-    per_sample = 4 * (2 + sampler.rank) + jnp.dtype(config.sort.key_dtype).itemsize + 4
+    per_sample = 4 * (2 + sampler.rank) + jnp.dtype(radix_sort(sampler).key_dtype).itemsize + 4
     segments = points.count // config.segment * len(sampler.corners) * depth
     return points.count * per_sample + 8 * images * groups * sampler.cells + 4 * segments

@@ -25,21 +25,27 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets, Keys, Sort, sort_samples
+from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets
+from jaxdeform._sampling.image_gradient.by_sorting.counting.kernels import (
+    CountingSort,
+    sort_by_counting,
+)
+from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort, sort_by_radix
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Index, cdiv, pick, ravel, split_index, starts, unravel
+from jaxdeform._shapes.indexing import Index, cdiv, pick, ravel, split_index, starts, total, unravel
 
 
 @dataclasses.dataclass(frozen=True)
 class BySorting:
-    sort: Sort
+    sort: CountingSort | RadixSort
     subwarp: Subwarp
     segment: int  # entries
     rows_in_flight: int
     segments_in_flight: int
+    prefetches: int  # rows, for each lane
     patch_height: int
     patch_lanes: int
     warpgroups: int
@@ -69,7 +75,7 @@ def sum_by_sorting(
     cotangent: Array,
 ) -> Array:
     (images, _, groups, _), corners = points.shape, len(sampler.corners)
-    subwarp, segment, keys = config.subwarp, config.segment, Keys.of(config.sort, sampler, points)
+    subwarp, segment = config.subwarp, config.segment
     image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
     patches = Patches.over(images, image, config.patch_height, config.patch_lanes)
     row_threads = subwarp.tiles * subwarp.lanes
@@ -83,6 +89,15 @@ def sum_by_sorting(
             return masked((number * corners + corner[0]) * subwarp.vectors, valid), [None]
 
         return _Table(entry, lambda row: subwarp.load(sums, row + vector, vector))
+
+    def prefetch_rows(buckets: Buckets, cotangent: Ref, cells: list[_Range], tile: Array) -> None:
+        """Each pixel asks for one cell's rows, so that only a walk's first loads miss L2."""
+        first = total(jnp.where(cell.corners[0] == 0, cell.first, 0) for cell in cells)
+        length = total(jnp.where(cell.corners[0] == 0, cell.length, 0) for cell in cells)
+        offset = layout.offset(points, tile * subwarp.lanes, subwarp.width)
+        own = [i * subwarp.lanes + subwarp.lane() for i in range(config.prefetches)]
+        for row, _ in [buckets.entry(n < length, first + n, []) for n in own]:
+            memory.prefetch(cotangent, row + offset, subwarp.width)
 
     def sum_segments(thread: Array, buckets: Buckets, cotangent: Ref, sums: Ref) -> None:
         # A segment's number is `first entry // segment`, so it holds the entry `last`.
@@ -109,10 +124,13 @@ def sum_by_sorting(
         vector, valid = subwarp.vector(tile), image < images
         segments, rests = [], []
         for cell, corner in sampler.cells_around(pixel):
-            first, length = buckets.extent(masked(keys.bucket(image, cell, group), valid))
+            first, length = buckets.extent(masked(buckets.number(image, cell, group), valid))
             whole, rest = split_index(length, segment)
             segments.append(_Range(split_index(first, segment)[0], whole, [corner]))
             rests.append(_Range(first + whole * segment, rest, [corner]))
+
+        if config.prefetches:
+            prefetch_rows(buckets, cotangent, rests, tile)
 
         # A segment's row takes no looking up, so each lane works it out alone.
         alone, table = Subwarp(subwarp.width, 1, 1), segment_table(sums, vector)
@@ -123,7 +141,11 @@ def sum_by_sorting(
         row = masked(ravel((image, pixel, group), like.shape[:3]) * subwarp.vectors, valid)
         subwarp.store(out, row + vector, vector, values[0])
 
-    buckets = sort_samples(config.sort, sampler, points, layout, subwarp.width, segment)
+    task = sampler, points, layout, subwarp.width, segment
+    if isinstance(config.sort, CountingSort):
+        buckets = sort_by_counting(config.sort, *task)
+    else:
+        buckets = sort_by_radix(config.sort, *task)
     segments = len(buckets.owners)
     sums = jax.ShapeDtypeStruct((segments, corners, like.shape[-1]), jnp.float32)
     sums = grid.run(sum_segments, (buckets, cotangent), sums, threads=segments * row_threads)
