@@ -12,6 +12,7 @@ QUICK = {
     *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
     *("normalize-long", "upsample", "blocks-by-channel", "depthwise-odd-relu", "roi_align-float32"),
     *("depthwise-3x3", "depthwise-banded"),
+    *("im2col-in-parts", "grid_sample-tiny"),
 }
 
 

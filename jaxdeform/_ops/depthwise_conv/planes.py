@@ -111,7 +111,7 @@ class Planes:
         """Eight threads, of this block and others, share a pixel's cache line. Each takes one."""
         (image, row, column, channel), _, exists = self._item(self.rows, self.chunks, number)
         pixel = ((channel + region.channel) >> 3) & (SIDE - 1)
-        region.view(SIDE, (image, row, column + pixel, channel), exists).prefetch((0, 0))
+        region.view(SIDE, (image, row, column + pixel, channel), exists).prefetch()
 
     def drain(self, region: Region) -> None:
         """The inverse of `fill`, for the tile without its halo."""

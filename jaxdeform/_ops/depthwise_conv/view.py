@@ -47,8 +47,10 @@ class View:
         """In float32."""
         return registers.widen(self.read(place))
 
-    def prefetch(self, place: Shape) -> None:
-        memory.prefetch(self._ref, self._start, self._width, **self._at(place))
+    def prefetch(self) -> None:
+        """The first place."""
+        exists = self.has((0,) * len(self._axes))
+        memory.prefetch(self._ref, memory.masked(self._start, exists), self._width)
 
     def store(self, place: Shape, values: Array) -> None:
         memory.store(self._ref, self._start, values, **self._at(place))
