@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxdeform._mosaic import shared_memory
 from jaxdeform._mosaic.grid import Residency
-from jaxdeform._ops.depthwise_conv.planes import Tile
-from jaxdeform._ops.depthwise_conv.tensor_cores import Plan, in_2d, scratch
+from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import Plan, in_2d, scratch
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Tile
 from jaxdeform._runtime.device import A100, B200, H100, L4
 from jaxdeform._runtime.op import Kernels, Spec
 from tests.harness import (

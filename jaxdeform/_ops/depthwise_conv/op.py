@@ -9,10 +9,11 @@ import jax
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from jaxdeform._ops.depthwise_conv import fused_backward, kernels, reference, shifts, tensor_cores
+from jaxdeform._ops.depthwise_conv import fused_backward, kernels, reference, shifts
 from jaxdeform._ops.depthwise_conv.config import select
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.reference import Activation
+from jaxdeform._ops.depthwise_conv.tensor_cores import kernels as tensor_cores
 from jaxdeform._ops.depthwise_conv.tiling import Config
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import AsIfLarge, Op, Spec, widen

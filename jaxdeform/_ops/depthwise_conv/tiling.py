@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdeform._ops.depthwise_conv.sliding import Progression, Slide
-from jaxdeform._ops.depthwise_conv.tensor_cores import Plan
+from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import Plan
 from jaxdeform._shapes.indexing import Index, Shape, unravel
 from jaxdeform._shapes.window import Window
 

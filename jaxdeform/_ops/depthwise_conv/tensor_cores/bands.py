@@ -19,7 +19,7 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
-from jaxdeform._ops.depthwise_conv.planes import Chunk, Plane, Region, Tile, transpose
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region, Tile, transpose
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, unravel, within
 
 

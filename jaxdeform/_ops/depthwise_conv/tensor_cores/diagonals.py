@@ -16,8 +16,8 @@ from jaxdeform._mosaic import mma, registers, warp
 from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
-from jaxdeform._ops.depthwise_conv.bands import any_not_finite
-from jaxdeform._ops.depthwise_conv.planes import Chunk, Plane, Region
+from jaxdeform._ops.depthwise_conv.tensor_cores.bands import any_not_finite
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region
 from jaxdeform._ops.depthwise_conv.view import add_product
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, split_index, unravel
 

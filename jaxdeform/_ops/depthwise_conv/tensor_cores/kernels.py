@@ -28,10 +28,10 @@ from jax.typing import DTypeLike
 from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._ops.depthwise_conv import bands, diagonals, planes
-from jaxdeform._ops.depthwise_conv.bands import Bands
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
-from jaxdeform._ops.depthwise_conv.planes import Chunk, Planes, Region, Tile
+from jaxdeform._ops.depthwise_conv.tensor_cores import bands, diagonals, planes
+from jaxdeform._ops.depthwise_conv.tensor_cores.bands import Bands
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Planes, Region, Tile
 from jaxdeform._shapes.indexing import Index, Shape, split_index, unravel
 from jaxdeform._shapes.window import Window
 

@@ -1,0 +1,1 @@
+"""16-bit depthwise convolution with large windows, as products of banded matrices."""

@@ -1,0 +1,103 @@
+"""Whether a pass goes on tensor cores, and on which tiles, by an estimate of its cycles."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from jaxdeform._mosaic import grid, shared_memory
+from jaxdeform._mosaic.mma import SIDE
+from jaxdeform._mosaic.ptx import WARPGROUP
+from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import Plan, scratch
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import STRIPS, Planes, Tile
+from jaxdeform._runtime.device import Device
+from jaxdeform._shapes.indexing import Shape, cdiv, even_part
+
+# How much faster tensor cores must promise to be. Their kernel takes longer to compile.
+_MARGIN = 1.15
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a pass on tensor cores would do, in 2-D."""
+
+    size: Shape  # of the window
+    shape: Shape  # of the targets
+    dtype: DTypeLike
+    targets: bool = True  # whether it gives `y` or `dx`
+    taps: bool = False  # whether it gives the kernel's gradient
+    dy: bool = False  # whether it leaves room for an epilogue's
+
+    def scratch(self, tile: Tile) -> list[Any]:
+        return scratch(tile, self.size, self.dtype, self.targets, self.taps or self.dy)
+
+
+def select(work: Work, device: Device) -> Plan | None:
+    """The fastest plan, unless tiles in registers would do nearly as well."""
+    cycles = {plan: _cycles(work, plan, device) for plan in _plans(work, device)}
+    best = min(cycles, key=cycles.__getitem__, default=None)
+    # No plan beats the memory's bandwidth, of about 11 bytes a cycle for each multiprocessor.
+    floor = 0.18 * (1 + work.targets + work.taps) * math.prod(work.shape) / device.multiprocessors
+    wins = best and max(cycles[best], floor) * _MARGIN < _cycles_in_registers(work, device)
+    return best if wins else None
+
+
+def _plans(work: Work, device: Device) -> Iterator[Plan]:
+    """Each way to lay out the strips, with as many rows as cover the image evenly, that fits."""
+    layouts = (s for s in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(s) == STRIPS)
+    for channels, strips, most_rows in itertools.product((8, 16, 32), layouts, (2, 4, 8)):
+        tile = Tile(channels, strips, even_part(cdiv(work.shape[1], strips[1]), most_rows))
+        *tiles, groups = tile.counts(work.shape)
+        reach, height = Planes(tile, work.size).reach, work.size[0]
+        # The code has a product for each row of a strip and each unrolled row of the window, and an
+        # epilogue makes two kernels of it. More would take over ten seconds to compile.
+        unrolled = min(height, tile.rows + height % tile.rows)
+        if (1 + work.dy) * unrolled * tile.rows * cdiv(reach, 2) > 220:
+            continue
+        # A warp holds the chunks within a strip's reach. Four blocks leave it 128 registers.
+        most = 4 if tile.rows * reach <= 24 else 2 if tile.rows * reach <= 40 else 0
+        fit = shared_memory.blocks_that_fit(work.scratch(tile), device.shared_memory)
+        for blocks in range(1, min(most, fit) + 1):
+            splits = min(math.prod(tiles), max(1, blocks * device.multiprocessors // groups))
+            batch = min(12 // blocks, 6)  # a pass in flight takes 32 registers
+            yield Plan(tile, splits, grid.Residency(blocks, device.multiprocessors), batch)
+
+
+def _cycles(work: Work, plan: Plan, device: Device) -> float:
+    """An estimate for the busiest multiprocessor. The weights are fitted to times on Hopper.
+
+    Accesses to global and to shared memory wait for each other, so their times add up.
+    """
+    tile, planes, blocks = plan.tile, Planes(plan.tile, work.size), plan.residency.blocks
+    *counts, groups = tile.counts(work.shape)
+    tiles, channels, results = math.prod(counts), work.shape[-1] / groups, work.targets + work.taps
+    halo = tile.shape[0], planes.rows, planes.chunks * SIDE
+    # A pixel is one request, however few of its channels a block takes. Padding is none.
+    axes = zip(work.shape, counts, halo, tile.shape, strict=False)
+    sources = math.prod(min(n, (n + (count - 1) * (a - b)) / count) for n, count, a, b in axes)
+    requests = sources + results * math.prod(work.shape[:-1]) / tiles
+    if work.shape[-1] % 16:  # every other pixel straddles the sectors of memory
+        requests *= 1.35
+    # Loads in flight need the L1 cache, which has what shared memory leaves.
+    roomy = shared_memory.blocks_that_fit(work.scratch(tile), device.shared_memory * 3 // 4)
+    transposed = tile.channels * (math.prod(halo) + results * math.prod(tile.shape)) / SIDE**2
+    products = channels * tile.rows * work.size[0] * cdiv(planes.reach, 2)
+    each = (1.5 if blocks <= roomy else 1.9) * requests + 2.5 * transposed
+    each += (1.5 * work.targets + 2.2 * work.taps) * products
+    # What one block does in turn, other blocks cannot hide.
+    in_turn = cdiv(plan.splits * groups, blocks * device.multiprocessors) * cdiv(tiles, plan.splits)
+    busy = cdiv(tiles * groups, device.multiprocessors) * each + 100 * in_turn * results * channels
+    busy *= 1.25 if blocks == 1 else 1  # with no other block to run while it waits for memory
+    return 3500 + busy
+
+
+def _cycles_in_registers(work: Work, device: Device) -> float:
+    """The same for `kernels`, which skip the rows of a window that are padding."""
+    each = min(work.size[0], work.shape[1]) * (1.1 * work.size[1] + 2) + 18
+    # However small the call, a thread has the accumulators of a row.
+    lanes = WARPGROUP * device.multiprocessors
+    sums = max(math.prod(work.shape) / lanes, 2 * even_part(work.shape[2], 28))
+    return (work.targets + 1.2 * work.taps) * (4000 + each * sums)
