@@ -109,6 +109,7 @@ PROGRAMS = {
         *[FUSED_FORWARD] * 2,
         BINS,
     ),
+    "conv-512": conv(Conv((2, 25, 42, 512), (3, 3), 512, **TF32)),
     "conv-3-d": conv(Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2)),
     "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe"), to_image=BINS),
     "im2col": call(

@@ -52,6 +52,8 @@ SMALL = {
     "both-groups": Conv((2, 6, 5, 6), (2, 3), groups=2, offset_groups=3, border="caffe"),
     "seven-groups": Conv((1, 4, 5, 112), (1, 1), 14, groups=7, dtype=f16),
     "strided": Conv((2, 9, 8, 40), (3, 2), 5, (2, 3), ((0, 2), (3, 1)), (2, 1), dtype=f16),
+    "two-owners": Conv((1, 3, 3, 232), (1, 3), 3, dtype=bf16),
+    "four-owners": Conv((1, 3, 5, 64), (1, 1), 3),
     "7x7": Conv((1, 4, 3, 2), (7, 7)),
     "1-d": Conv((3, 17, 12), (5,), strides=(2,), offset_groups=2),
     "3-d": Conv((1, 3, 4, 3, 4), (2, 3, 2), offset_groups=2, border="caffe", sigma=0.7),
@@ -117,6 +119,15 @@ def test_im2col_matches_the_loop(case, implementation):
     )
     oracle = case.oracle(reference.im2col, size=case.size)
     check(function, oracle, arrays, route=on(implementation, COLUMNS | to_image(function, arrays)))
+
+
+def test_fewer_lanes_own_a_sample_if_samples_are_few_and_wide():
+    def owners(case):
+        return selected(case.function(None), case.types(), A100).backward.owners
+
+    assert [owners(SMALL[name]) for name in ("two-owners", "four-owners")] == [2, 4]
+    assert [owners(Conv((n, 25, 42, 512), (3, 3), 512)) for n in (2, 16, 32)] == [2, 4, 8]
+    assert owners(Conv((1, 3, 3, 64), (3, 3), dtype=bf16)) == 8
 
 
 def large_route(name, device):

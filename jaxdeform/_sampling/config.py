@@ -12,10 +12,11 @@ from jaxdeform._sampling.layouts import Layout, Sums
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._sampling.weighted_sum import WeightedSum
-from jaxdeform._shapes.indexing import Shape
+from jaxdeform._shapes.indexing import Shape, cdiv
 
 # Two samples are eight loads in 2-D. More cost registers, and so the warps that hide the wait.
 _SAMPLES_IN_FLIGHT = 2
+_THREADS_TO_FILL = 2**18  # as many as a large GPU holds at once
 # With 16 to 128 queries a block, four rows of them make a patch that is about square.
 _PATCH_HEIGHT = 4
 # Under this many samples a cell, as in a decoder or under a stride, few share a cache line.
@@ -30,8 +31,15 @@ class Config:
     image_gradient: ImageGradient
 
 
-def gather(sampler: Sampler, x: Spec, layout: Layout) -> Gather:
-    return Gather(row_subwarp(x, layout), 1 if sampler.mode == "cubic" else _SAMPLES_IN_FLIGHT)
+def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:
+    subwarp = row_subwarp(x, layout)
+    in_flight = 1 if sampler.mode == "cubic" else _SAMPLES_IN_FLIGHT
+    # Lanes with no sample still go through a stencil's arithmetic, which costs about as much as a
+    # sample's tile. So a subwarp keeps at least a tile for each of its lanes.
+    fewest, owners = max(in_flight, cdiv(subwarp.lanes, subwarp.tiles)), subwarp.lanes
+    while owners // 2 >= fewest and points.count * subwarp.lanes < _THREADS_TO_FILL * owners:
+        owners //= 2
+    return Gather(subwarp, in_flight, owners)
 
 
 def weighted_sum(sampler: Sampler, x: Spec, points: Points, query_grid: Shape) -> WeightedSum:

@@ -7,12 +7,15 @@
 A thread owns one sample, and works out its corners. Its subwarp then loads the corners of one
 lane's sample after another, so the arithmetic is done once and every load is a whole row. A block
 owns 128 samples: one tile of their channels going forward, and all of them for the gradients.
+With few and wide samples, the GPU would then wait on a few long threads. So for the gradients, only
+some of a subwarp's lanes may own one.
 """
 
 import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import grid, registers
@@ -22,13 +25,14 @@ from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._sampling.layouts import Columns
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample, blend, load_corners
-from jaxdeform._shapes.indexing import Index, unravel
+from jaxdeform._shapes.indexing import Index, split_index, unravel
 
 
 @dataclasses.dataclass(frozen=True)
 class Gather:
     subwarp: Subwarp
     samples_in_flight: int
+    owners: int  # the first lanes of a subwarp, which own a sample each for the gradients
 
 
 def columns(config: Gather, sampler: Sampler, x: Array, points: Points, layout: Columns) -> Array:
@@ -73,7 +77,11 @@ def point_gradients(
         thread: Array, x: Ref, points: Points, cotangent: Ref, out: tuple[Points, Ref]
     ) -> None:
         gradients, columns = out
-        sample = Sample.at(sampler, points, *unravel(thread, points.shape))
+        index = thread
+        if config.owners < subwarp.lanes:
+            number, lane = split_index(thread, subwarp.lanes)
+            index = jnp.where(lane < config.owners, number * config.owners + lane, points.count)
+        sample = Sample.at(sampler, points, *unravel(index, points.shape))
         coefficients = sample.coefficients() if with_columns else None
         own = sample.corners(subwarp.vectors), coefficients, layout.row(sample, subwarp.width)
 
@@ -90,11 +98,12 @@ def point_gradients(
                 ones = [registers.zeros(subwarp.width) + 1] if fills else []
                 return subwarp.add_dots(lane, dots, incoming, values + ones)
 
-            return unrolled(subwarp.lanes, add_sample, dots, config.samples_in_flight)
+            return unrolled(config.owners, add_sample, dots, config.samples_in_flight)
 
         dots = [registers.zeros()] * (len(sampler.corners) + fills)
         sample.store_gradients(gradients, unrolled(subwarp.tiles, add_tile, dots))
 
     columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
     out = points.gradient_types(), columns
-    return grid.run(gather_gradients, (x, points, cotangent), out, threads=points.count)
+    threads = points.count * subwarp.lanes // config.owners
+    return grid.run(gather_gradients, (x, points, cotangent), out, threads=threads)

@@ -57,7 +57,7 @@ def select(
     """For an `(images, pixels, groups, depth)` input. `wanted` is as the op orders its operands."""
     _, want_offset, want_kernel, *want_mask = wanted
     pixels, corners = math.prod(points.shape[:2]), len(sampler.corners)
-    columns = gather(sampler, x, product.layout)
+    columns = gather(sampler, x, points, product.layout)
     tiling = fused.select_tiling(product, x, kernel, device)
 
     forward = None

@@ -13,6 +13,6 @@ def select(sampler: WindowSampler, x: Spec, points: Points, device: Device) -> C
     """Every sample is written, with the groups of a tap side by side."""
     layout = Columns(x.shape[-2] * x.shape[-1])
     return Config(
-        gather(sampler, x, layout),
+        gather(sampler, x, points, layout),
         image_gradient.select(sampler, x, points, layout, device),
     )

@@ -14,6 +14,6 @@ def select(sampler: GridSampler, x: Spec, points: Points, device: Device) -> Con
     layout, unfolded = Columns(x.shape[-1]), sampler.unfolded()
     padded = Spec((x.shape[0], unfolded.pixels, *x.shape[2:]), x.dtype)
     return Config(
-        gather(sampler, x, layout),
+        gather(sampler, x, points, layout),
         image_gradient.select(unfolded, padded, points, layout, device),
     )
