@@ -18,6 +18,8 @@ from benchmarks.torch_runtime import channels_first, channels_last
 # XLA's autotuner runs every cuDNN engine to its end, which takes minutes on larger windows, and on
 # dilated and 1-D ones. torch's tries the likeliest few, so it stands in for it there.
 _LARGEST_AUTOTUNED = 13
+_LARGEST_FAST_IN_CUDNN = 7  # it takes eight times as long over each product of a 13x13 window
+_MOST_SLICES = 13 * 13  # in one expression. More would take minutes to compile.
 
 
 @dataclasses.dataclass
@@ -41,10 +43,13 @@ class Case(OpCase):
         # Our definition is XLA's convolution in exact float32, so the one below is never slower.
         definition = functools.partial(self.op, implementation="xla")
         others: dict[str, Contender] = {"our XLA": Jax("peer", definition, "never")}
-        if self.dilation == 1 and self.rank == 2:
+        ordinary = self.dilation == 1 and self.rank == 2
+        if ordinary:
             tuned = self.size <= _LARGEST_AUTOTUNED
             others["XLA's convolution"] = Jax("peer", self.xla, "alone" if tuned else "never")
-        else:
+        if self.size**self.rank > _MOST_SLICES:
+            others["shifted slices"] = Jax("peer", self.slices_by_row)
+        elif not ordinary or self.size > _LARGEST_FAST_IN_CUDNN:
             others["shifted slices"] = Jax("peer", functools.partial(self.slices, "float32"))
         if self.causal_silu and dtype != "float32":
             others["shifted slices, 16-bit"] = Jax("peer", functools.partial(self.slices, dtype))
@@ -93,6 +98,19 @@ class Case(OpCase):
             terms.append(padded[:, *window] * along_last(kernel[tap], x).astype(sums))
         y = sum(terms[1:], terms[0])
         return (jax.nn.silu(y) if self.causal_silu else y).astype(x.dtype)
+
+    def slices_by_row(self, x: Array, kernel: Array) -> Array:
+        """A loop over the rows of a 2-D window, with no stride or dilation."""
+        padded = jnp.pad(x.astype(jnp.float32), [(0, 0), self.padding, self.padding, (0, 0)])
+        _, height, width, _ = x.shape
+
+        @jax.checkpoint
+        def add_row(row: Array, y: Array) -> Array:
+            rows, taps = lax.dynamic_slice_in_dim(padded, row, height, 1), kernel[row]
+            terms = (rows[:, :, t : t + width] * along_last(tap, x) for t, tap in enumerate(taps))
+            return sum(terms, y)
+
+        return lax.fori_loop(0, self.size, add_row, jnp.zeros(x.shape)).astype(x.dtype)
 
     def torch(self, x: Any, kernel: Any) -> Any:
         from torch.nn import functional

@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 def interpolate(x: Array, base: tuple[Any, ...], shift: Array, factor: Any) -> Array:
@@ -72,14 +72,16 @@ def deform_attention(
 
 
 def roi_align(
-    maps: list[Array], boxes: Array, strides: tuple[int, ...], size: int, ratio: int
+    maps: list[Array], boxes: Array, strides: tuple[int, ...], size: int, ratio: int, copy: bool
 ) -> Array:
     """With `aligned=False`, for boxes that lie in the image, and strides an octave apart.
 
     Static shapes leave no way to send each box to its own map, so it gathers from all, joined.
+    Without a `copy` of that in memory, XLA finds the map anew for each number that it loads.
     """
     images, count, channels = *boxes.shape[:2], maps[0].shape[-1]
-    pixels = jnp.concatenate([x.reshape(images, -1, channels) for x in maps], 1).astype(jnp.float32)
+    pixels = jnp.concatenate([x.reshape(images, -1, channels) for x in maps], 1)
+    pixels = (lax.optimization_barrier(pixels) if copy else pixels).astype(jnp.float32)
     x1, y1, x2, y2 = jnp.unstack(boxes[..., None, :], axis=-1)
     wanted_stride = jnp.sqrt((x2 - x1) * (y2 - y1)) * (16 / 224)
     level = sum((wanted_stride >= s for s in strides[1:]), jnp.zeros_like(x1, int))

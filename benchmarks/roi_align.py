@@ -39,6 +39,9 @@ class Case(OpCase):
 
     def problem(self, dtype: str) -> Problem:
         others: dict[str, Contender] = {"jax.numpy": Jax("peer", self.jax_numpy)}
+        if len(self.strides) > 1:
+            copying = functools.partial(self.jax_numpy, copy=True)
+            others["jax.numpy, joined in memory"] = Jax("peer", copying)
         if installed("torchvision"):
             peer = self.torchvision, self.for_torchvision
             others["torchvision"] = with_torch_positions(*peer, dtype)
@@ -81,8 +84,9 @@ class Case(OpCase):
             implementation=implementation,
         )
 
-    def jax_numpy(self, boxes: Array, **maps: Array) -> Array:
-        return plain.roi_align(self._maps(maps), boxes, self.strides, self.size, _SAMPLING_RATIO)
+    def jax_numpy(self, boxes: Array, copy: bool = False, **maps: Array) -> Array:
+        pooling = self.strides, self.size, _SAMPLING_RATIO
+        return plain.roi_align(self._maps(maps), boxes, *pooling, copy)
 
     def for_torchvision(self, boxes: Any, **maps: Any) -> list[Any]:
         return [boxes, *map(torch_runtime.channels_first, self._maps(maps))]

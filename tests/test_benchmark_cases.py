@@ -40,6 +40,7 @@ CASES = {
     "one map": roi_align.Case(2, 40, 3, 2, (16,), (48, 64)),
     "depthwise": depthwise_conv.Case((2, 7, 6, 4), 3, stride=2),
     "dilated": depthwise_conv.Case((2, 7, 6, 4), 3, dilation=2),
+    "15x15": depthwise_conv.Case((1, 9, 10, 2), 15),
     "causal": depthwise_conv.Case((2, 9, 4), 4, causal_silu=True),
     "ocr": dataclasses.replace(memory_bound.BLOCKS["ocr"], x=(2, 8, 3, 4)),
     "between": memory_bound.Between(
