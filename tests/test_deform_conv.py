@@ -153,9 +153,10 @@ def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     check_large(case.function(None), case.arrays(), kernels, route, case.limit)
 
 
-def test_a_transposed_dy_gives_the_same_gradient(kernels):
+def test_products_laid_out_for_tf32_give_the_same_results(kernels):
     case = Conv((2, 5, 7, 4), (3, 3), 6, groups=2)
-    transposing = changed(case.function(None), case.types(), transposes_dy=True)
+    layouts = {"matrix_on_left": True, "transposes_dy": True}
+    transposing = changed(case.function(None), case.types(), **layouts)
     check(case.function(transposing), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
 
 

@@ -17,11 +17,22 @@ from jaxdeform._sampling.samples import Points
 
 
 def convolve(
-    config: Gather, sampler: Sampler, product: Product, x: Array, points: Points, matrix: Array
+    config: Gather,
+    sampler: Sampler,
+    product: Product,
+    x: Array,
+    points: Points,
+    matrix: Array,
+    matrix_on_left: bool,
 ) -> Array:
     columns = _by_group(product, gather.columns(config, sampler, x, points, product.layout))
-    # In this order `einsum` makes rows of features. The other has XLA transpose them.
-    return product.einsum("wrf,qwr->qwf", matrix, columns).reshape(*points.shape[:2], -1)
+    # `einsum` puts its second operand on the left. With the columns there it makes rows of
+    # features, which XLA need not transpose.
+    if matrix_on_left:
+        y = product.einsum("qwr,wrf->qwf", columns, matrix)
+    else:
+        y = product.einsum("wrf,qwr->qwf", matrix, columns)
+    return y.reshape(*points.shape[:2], -1)
 
 
 def gradients(

@@ -42,6 +42,7 @@ class Config:
     image_gradient: ImageGradient
     forward_chunk: Chunk
     backward_chunk: Chunk
+    matrix_on_left: bool  # of its product with the columns
     transposes_dy: bool  # for the kernel's gradient from the columns
 
 
@@ -80,19 +81,21 @@ def select(
     its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
     shape = chunk.images, chunk.queries, *points.coordinates.shape[2:]
     its_points = Points(Spec(shape, points.coordinates.dtype), None)
+    along_the_sum = _must_read_along_the_sum(product, kernel, device)
     return Config(
         forward or columns,
         backward or columns,
         image_gradient.select(sampler, its_x, its_points, layout, device),
         forward_chunk=_chunk(x, points, column_bytes),
         backward_chunk=chunk,
-        transposes_dy=_transposes_dy(product, kernel, device),
+        matrix_on_left=along_the_sum and product.weight_groups == 1,
+        transposes_dy=along_the_sum,
     )
 
 
-def _transposes_dy(product: Product, kernel: Spec, device: Device) -> bool:
-    """Hopper's tensor cores read tf32 only along the sum, so a product that must transpose both of
-    its operands is slow. That shows where they, and not the memory, limit it.
+def _must_read_along_the_sum(product: Product, kernel: Spec, device: Device) -> bool:
+    """Hopper's tensor cores read a right operand in tf32 only along the sum, so a product that must
+    transpose it is slow. That shows where they, and not the memory, limit it.
     """
     in_tf32 = kernel.dtype.itemsize == 4 and product.allows_tf32
     rows, features = math.prod(kernel.shape[:-1]), kernel.shape[-1] // product.weight_groups
