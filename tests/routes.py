@@ -12,7 +12,6 @@ from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 COLUMNS = {"gather_columns", "gather_gradients"}
 FUSED = {"fused_forward", "fused_backward", "sum_dots"}
 FUSED_FORWARD = {"fused_forward", "gather_gradients"}
-FUSED_BACKWARD = {"gather_columns", "fused_backward", "sum_dots"}
 SUMS = {"sum_samples", "sum_gradients"}
 SORTING = {"sort_chunks", "sort_bands", "sum_segments", "sum_pixels"}
 SORTING_IN_PARTS = SORTING | {"count_parts", "sort_parts"}

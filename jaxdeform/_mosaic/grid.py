@@ -130,7 +130,6 @@ def kernel(
     blocks: int,
     warpgroups: int,
     scratch: Sequence[Any],
-    interpret: Any = None,
 ) -> Callable[..., Sequence[Array]]:
     """for block, warpgroup in np.ndindex(blocks, warpgroups): body(block, warpgroup, *refs)"""
     return plgpu.kernel(
@@ -143,7 +142,6 @@ def kernel(
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=_COMPILER_PARAMS,
-        interpret=interpret,
     )
 
 

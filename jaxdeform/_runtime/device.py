@@ -17,6 +17,11 @@ class Device:
         return H100 if gpu is None else cls(_parse(gpu.compute_capability), gpu.core_count)
 
     @property
+    def is_hopper(self) -> bool:
+        """No other card has `wgmma`."""
+        return self.capability == (9, 0)
+
+    @property
     def shared_memory(self) -> int:
         """The bytes that one block may have, from the CUDA programming guide."""
         return 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.capability, 99)

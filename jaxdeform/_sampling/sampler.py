@@ -197,6 +197,10 @@ class Sampler(abc.ABC):
         return self._first_pixels[-1]
 
     @property
+    def level_cells(self) -> Shape:
+        return tuple(math.prod(size + 1 for size in level) for level in self.levels)
+
+    @property
     def cells(self) -> int:
         return self._first_cells[-1]
 
@@ -245,7 +249,7 @@ class Sampler(abc.ABC):
 
     @property
     def _first_cells(self) -> list[int]:
-        return starts([math.prod(size + 1 for size in level) for level in self.levels])
+        return starts(self.level_cells)
 
 
 def _corners(mode: interpolation.Mode, rank: int) -> list[Shape]:

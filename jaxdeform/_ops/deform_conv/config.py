@@ -99,7 +99,7 @@ def _must_read_along_the_sum(product: Product, kernel: Spec, device: Device) -> 
     """
     in_tf32 = kernel.dtype.itemsize == 4 and product.allows_tf32
     rows, features = math.prod(kernel.shape[:-1]), kernel.shape[-1] // product.weight_groups
-    return in_tf32 and device.capability == (9, 0) and features > 128 and rows > 4 * features
+    return in_tf32 and device.is_hopper and features > 128 and rows > 4 * features
 
 
 def _chunk(x: Spec, points: Points, query_bytes: int) -> Chunk:

@@ -42,7 +42,7 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
         or depth % width
         or rest
         or features % (parts * width)
-        or features > parts * (wgmma.MAX_COLUMNS if _is_hopper(device) else _MOST_MMA_FEATURES)
+        or features > parts * (wgmma.MAX_COLUMNS if device.is_hopper else _MOST_MMA_FEATURES)
         # The zeros between merged groups would pass one offset group's NaN to the others.
         or (merged > 1 and depth % (merged * inputs))
     ):
@@ -85,7 +85,7 @@ def select_backward(
     for warpgroups in (3, 2) if features <= 128 else (2,):
         blocks = tiling.parts * cdiv(tiling.steps, warpgroups)
         # What leaves registers for the corners of both of a thread's rows.
-        narrow = 128 if warpgroups == 2 else 64 if _is_hopper(device) else 0
+        narrow = 128 if warpgroups == 2 else 64 if device.is_hopper else 0
         config = FusedBackward(
             tiling,
             _products(device),
@@ -104,7 +104,7 @@ def select_backward(
 def backward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
     enough = tiling.parts * tiling.steps * pixels >= _FEWEST_BACKWARD_PRODUCTS * ROWS
     narrow = tiling.padded_features <= _MOST_MMA_BACKWARD_FEATURES[tiling.dtype.itemsize]
-    return enough and tiling.fill >= _LEAST_FILL and (narrow or _is_hopper(device))
+    return enough and tiling.fill >= _LEAST_FILL and (narrow or device.is_hopper)
 
 
 def _backward_splits(blocks: int, tiles: int, device: Device) -> int:
@@ -115,16 +115,12 @@ def _backward_splits(blocks: int, tiles: int, device: Device) -> int:
     return min(range(1, device.multiprocessors + 1), key=time)
 
 
-def _is_hopper(device: Device) -> bool:
-    return device.capability == (9, 0)  # no other has `wgmma`
-
-
 def _products(device: Device) -> Products:
-    return Wgmma() if _is_hopper(device) else Mma()
+    return Wgmma() if device.is_hopper else Mma()
 
 
 def _pipeline(rows: int, vectors: int, warpgroups: int, device: Device) -> Pipeline:
-    if not _is_hopper(device):
+    if not device.is_hopper:
         return ByThreads(rows, vectors, warpgroups, stages=2)
     # One tile is in use while two are on their way. More would take from the L1 cache, which only
     # a warpgroup that is alone, and so quicker over a tile, can spare.

@@ -20,7 +20,16 @@ from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region, Tile, transpose
-from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, unravel, within
+from jaxdeform._shapes.indexing import (
+    Index,
+    Shape,
+    cdiv,
+    ravel,
+    split_index,
+    total,
+    unravel,
+    within,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +93,7 @@ def correlate(
         band = bands.load(channel, row, reach)
         for i, d in enumerate(range(0, reach, 2)):
             pairs = zip(sums, rows, strict=True)
-            sums = [mma.multiply(total, chunks[i], band[d : d + 2]) for total, chunks in pairs]
+            sums = [mma.multiply(own, chunks[i], band[d : d + 2]) for own, chunks in pairs]
         return rows[1:], sums
 
     rows = [plane.load(row) for row in range(tile.rows - 1)]
@@ -107,7 +116,7 @@ def correlate(
 
 def any_not_finite(fragments: Sequence[Array]) -> Array:
     """1 for a whole warp if the sum is not finite in some even column, and else 0."""
-    finite = jnp.abs(registers.unpack(sum(fragments[1:], fragments[0]))[0]) < jnp.inf
+    finite = jnp.abs(registers.unpack(total(fragments))[0]) < jnp.inf
     return warp.reduce_max((~finite).astype(jnp.int32))
 
 

@@ -117,7 +117,7 @@ def counting_sort(sampler: Sampler, points: Points, device: Device) -> CountingS
 
 def _bands(sampler: Sampler, queries: int, taps: int, samples: int) -> tuple[Bands, float]:
     """The longest that usually have at most so many samples, and how many the fullest has."""
-    cells, bits, usual = Bands.cells_of(sampler), [], []
+    cells, bits, usual = sampler.level_cells, [], []
     counts = sampler.points if isinstance(sampler, LevelSampler) else (taps,)
     for n, count in zip(cells, counts, strict=True):
         length = max(samples * n // max(queries * count, 1), 1)

@@ -1,11 +1,9 @@
 """Cuts a sampler's cells into bands: consecutive cells, whose samples one block sorts."""
 
 import dataclasses
-import math
 
 from jax import Array
 
-from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._shapes.indexing import Shape, cdiv, pick, starts
 
 
@@ -13,10 +11,6 @@ from jaxdeform._shapes.indexing import Shape, cdiv, pick, starts
 class Bands:
     cells: Shape  # of each level
     bits: Shape  # on each level, a band has `2**bits` cells
-
-    @staticmethod
-    def cells_of(sampler: Sampler) -> Shape:
-        return tuple(math.prod(size + 1 for size in level) for level in sampler.levels)
 
     @property
     def count(self) -> int:

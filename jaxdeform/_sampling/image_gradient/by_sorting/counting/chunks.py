@@ -59,7 +59,7 @@ def sort_by_band(config: Chunking, bands: Bands, sampler: Sampler, points: Point
                 cell, inside = sample.stencil.cell()
                 cell = masked(bands.locate(cell), sample.valid & inside)
                 counters.count(bands.split(cell)[0], cell >= 0)
-                shared_memory.store(cells, position, cell, zero == 0)
+                shared_memory.store(cells, position, cell, registers.always())
 
         def store_extent(band: Array, extent: Array) -> None:
             index = ravel((plane, chunk, band), out.extents.shape[:3])
@@ -67,7 +67,7 @@ def sort_by_band(config: Chunking, bands: Bands, sampler: Sampler, points: Point
 
         def place_next(i: Index, _: None) -> None:
             for position in positions(i, in_flight):
-                band, cell = bands.split(shared_memory.load(cells, position, zero == 0))
+                band, cell = bands.split(shared_memory.load(cells, position, registers.always()))
                 index, key = counters.take(band, band >= 0), bands.join(first + position, cell)
                 shared_memory.store(keys, index, key, band >= 0)
 

@@ -93,7 +93,7 @@ class Counters:
         shared_memory.barrier()
         zero = registers.zeros(dtype=jnp.int32)
         *firsts, total = starts(
-            [shared_memory.load(self.totals, zero + w, zero == 0) for w in range(_WARPS)]
+            [shared_memory.load(self.totals, zero + w, registers.always()) for w in range(_WARPS)]
         )
         return before + pick(warp.index(), range(_WARPS), firsts), total
 

@@ -54,12 +54,11 @@ class Runs:
 
     def find(self, positions: Sequence[Array]) -> list[Array]:
         """Where these positions of the list are among the plane's keys, by bisection."""
-        zero = registers.zeros(dtype=jnp.int32)
-        runs = [zero] * len(positions)
+        runs = [registers.zeros(dtype=jnp.int32)] * len(positions)
         for bit in reversed(range(self.firsts.shape[0].bit_length() - 1)):
             later = [run + (1 << bit) for run in runs]
-            firsts = [shared_memory.load(self.firsts, run, zero == 0) for run in later]
+            firsts = [shared_memory.load(self.firsts, run, registers.always()) for run in later]
             steps = zip(firsts, positions, later, runs, strict=True)
             runs = [jnp.where(first <= position, a, b) for first, position, a, b in steps]
-        shifts = [shared_memory.load(self.shifts, run, zero == 0) for run in runs]
+        shifts = [shared_memory.load(self.shifts, run, registers.always()) for run in runs]
         return [position + shift for position, shift in zip(positions, shifts, strict=True)]
