@@ -18,7 +18,7 @@ from jaxdeform._runtime.device import A100
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.gather import Gather
 from tests.geometry import TF32, Conv
-from tests.harness import bf16, check, error, f16, f32, thorough, wide, with_gradients
+from tests.harness import LIMITS, bf16, check, error, f16, f32, thorough, wide, with_gradients
 from tests.routes import FUSED, FUSED_FORWARD, changed, kernel_names, selected, to_image
 
 CASES = {
@@ -102,6 +102,37 @@ def test_what_is_not_finite_stays_in_its_place(dtype, card):
     assert_array_equal(y[:, 0], [20, 0, np.nan, 0, 40])
     assert_array_equal(gradients["offset"][[0, 1, 3, 4], 0], [-320, 0, 0, 0])
     assert_array_equal(gradients["x"][:, 0], [0, 4, 4, 0, 4])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "case",
+    [
+        CASES["merged-groups"],
+        CASES["float32-merged-groups"],
+        Conv((1, 40, 192), (2,), 48, groups=4, dtype=f16),  # three tiles to a part
+    ],
+    ids=["two-parts", "float32", "across-tiles"],
+)
+def test_what_is_not_finite_stays_in_its_weight_group(case, card):
+    arrays = {name: np.array(array) for name, array in case.arrays().items()}
+    both, oracle = with_gradients(fused(case, card)[0]), case.oracle()
+    dy = np.random.default_rng(0).normal(size=(case.x[0], *case.out, case.features))
+    dy = dy.astype(case.dtype)
+    want_y, want = oracle(wide(arrays), wide(dy))
+    inputs, outputs = case.x[-1] // case.groups, case.features // case.groups
+
+    arrays["x"][0, ::2, ..., inputs] = np.inf  # in the second group, as is
+    dy[0, 1::2, ..., outputs] = np.nan
+    y, gradients = wide(both(arrays, dy))
+    for got, clean, size in [
+        (y, want_y, outputs),
+        (gradients["x"], want["x"], inputs),
+        (gradients["kernel"], want["kernel"], outputs),
+    ]:
+        spoiled = np.arange(got.shape[-1]) // size == 1
+        assert not np.isfinite(got[..., spoiled]).all()
+        assert error(got[..., ~spoiled], clean[..., ~spoiled]) < (case.limit or LIMITS[case.dtype])
 
 
 @pytest.mark.thorough

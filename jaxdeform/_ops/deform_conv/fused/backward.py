@@ -36,6 +36,7 @@ from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._mosaic.registers import always
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._mosaic.tiles import BAND, LINE, QUAD, ROWS, Tile
+from jaxdeform._ops.deform_conv.fused import repair
 from jaxdeform._ops.deform_conv.fused.corners import (
     CornerLoader,
     Corners,
@@ -115,6 +116,7 @@ def gradients(
         x: Ref,
         points: Points,
         matrix: Ref,
+        kernel: Ref,
         dy: Ref,
         out: tuple[Ref, Ref, Ref],
         *scratch: Ref,
@@ -166,8 +168,8 @@ def gradients(
                 index = row * LINE + vector(h)
                 memory.store(dcolumns, index, cotangents[r][h], where=valid, streaming=True)
 
-        def add_tile(i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
-            gradient, (numbers, rows) = state
+        def add_tile(i: Array, state: tuple[Sums, Array, Any]) -> tuple[Sums, Array, Any]:
+            gradient, witness, (numbers, rows) = state
             incoming = pipeline.wait(feed, i)
             product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
             fragments = tiles.as_fragments(products.wait(product), tiling.width)
@@ -180,23 +182,35 @@ def gradients(
             following = prefetch(i + 1)
             store_tile(i, cotangents, sums)
             pipeline.release(feed, i - 1)
-            return gradient, following
+            return gradient, witness + sums[0] + sums[-1], following
+
+        def redo(n: Array, spoiled: Array) -> None:
+            i, r, h, number = unravel(n, (count, 2, 2, tiling.width))
+            (valid, row), place = output_row(i, r), vector(h) * tiling.width + number
+            pixel, channel = row - plane * pixels, channel_tile * tiling.tile + place
+            valid &= spoiled
+            value = repair.column_cotangent(tiling, kernel, dy, pixel, tap, channel, valid)
+            memory.store(dcolumns, row * tiling.tile + place, value, where=valid)
 
         corners.tabulate(0, corners.numbers(0))
-        gradient, _ = loop(count, add_tile, (outer.zeros(), prefetch(0)))
+        gradient, witness, _ = loop(
+            count, add_tile, (outer.zeros(), registers.zeros(), prefetch(0))
+        )
         for share, row, place, values in outer.pieces(gradient):
             shape = config.splits, outer.shares, planes, tiling.tile, features // values.shape[1]
             index = ravel((split, share, plane, row, place), shape)
             memory.store(
                 dmatrix, index, values, where=(index >= 0) & (share < outer.shares) & exists
             )
+        if tiling.merged > 1 and with_columns:
+            repair.if_nan(witness, count * 4 * tiling.width, redo)
 
     matrices = tiles.interleave(tiling.matrices(rounded(kernel)), 1, run=2)
     spare = (0, dy_rows - pixels), (0, 0), (0, features - tiling.features)
     dy = jnp.pad(dy.reshape(pixels, tiling.parts, -1), spare).reshape(dy_rows, -1)
     dots, dmatrix, dcolumns = grid.run_blocks(
         fused_backward,
-        (x, points, matrices.reshape(-1, features), dy),
+        (x, points, matrices.reshape(-1, features), kernel, dy),
         (
             jax.ShapeDtypeStruct((planes, pixels, len(sampler.corners)), jnp.float32),
             jax.ShapeDtypeStruct((config.splits * outer.shares, *matrices.shape), jnp.float32),

@@ -18,18 +18,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._mosaic import grid, memory, tiles
+from jaxdeform._mosaic import grid, memory, registers, tiles
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.products import Products, Sums
 from jaxdeform._mosaic.tiles import ROWS
+from jaxdeform._ops.deform_conv.fused import repair
 from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Sharing, Step, blend_fragments
 from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
 from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index
+from jaxdeform._shapes.indexing import Index, cdiv, split_index, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,14 @@ def convolve(
         return patches.pixel(tile * ROWS + row)
 
     def fused_forward(
-        block: Array, warpgroup: Array, x: Ref, points: Points, matrix: Ref, out: Ref, *scratch: Ref
+        block: Array,
+        warpgroup: Array,
+        x: Ref,
+        points: Points,
+        matrix: Ref,
+        kernel: Ref,
+        out: Ref,
+        *scratch: Ref,
     ) -> None:
         (patch, part), (table, *stages) = split_index(block, tiling.parts), scratch
         tile = patch * warpgroups + warpgroup
@@ -86,18 +94,32 @@ def convolve(
         state = tiles.zeros(tiling.padded_features), corners.numbers(0)
         state = loop(rounds, functools.partial(add_round, sharing.round), state)
         sums, _ = add_round(rest, jnp.int32(rounds), state) if rest else state
-        for k, fragment in enumerate(tiles.as_fragments(products.wait(sums), tiling.width)):
+        sums = products.wait(sums)
+
+        def place(k: Index) -> tuple[Array, Array, Array]:
+            """Whether fragment `k` is in the output, its pixel, and its vector of the features."""
             pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
-            index = ravel((pixel, part, vector), (-1, tiling.parts, vectors))
-            memory.store(
-                out, index, fragment, where=(pixel < images * queries) & (vector < vectors)
-            )
+            return (pixel < images * queries) & (vector < vectors), pixel, part * vectors + vector
+
+        for k, fragment in enumerate(tiles.as_fragments(sums, tiling.width)):
+            valid, pixel, vector = place(k)
+            memory.store(out, pixel * (tiling.parts * vectors) + vector, fragment, where=valid)
+
+        def redo(i: Array, spoiled: Array) -> None:
+            k, number = split_index(i, tiling.width)
+            valid, pixel, vector = place(k)
+            feature, valid = vector * tiling.width + number, valid & spoiled
+            y = repair.output(tiling, sampler, x, points, kernel, pixel, feature, valid)
+            memory.store(out, pixel * out.shape[-1] + feature, y, where=valid)
+
+        if tiling.merged > 1:
+            repair.if_nan(total(registers.unpack(total(sums))), 2 * len(sums), redo)
 
     matrix = tiling.matrices(rounded(kernel)).swapaxes(1, 2)
     matrix = tiles.interleave(tiles.interleave(matrix, 1, run=2), 2, run=tiling.width // 4)
     return grid.run_blocks(
         fused_forward,
-        (x, points, matrix.reshape(-1, tiling.tile)),
+        (x, points, matrix.reshape(-1, tiling.tile), kernel),
         jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
         blocks=cdiv(patches.size, warpgroups * ROWS) * tiling.parts,
         warpgroups=warpgroups,
