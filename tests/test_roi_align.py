@@ -90,6 +90,7 @@ SMALL = [
     pytest.param(Pool(PYRAMID, 1 / 32, channels=16, dtype=bf16, sampling_ratio=2), id="pyramid"),
     pytest.param(Pool(((9, 14),), 0.5, channels=3, offset=True), id="deformable"),
     thorough(Pool(PYRAMID, 1 / 4, (7, 6), 3, 40, f16, 1, offset=True, levels=True)),
+    thorough(Pool(((9, 14),), 0.5, channels=184, dtype=bf16, sampling_ratio=3)),  # ragged tiles
     thorough(Pool(((11, 6),), 0.3, (1, 2), 37, 132, aligned=False)),
 ]
 FPN = (100, 168), (50, 84), (25, 42), (13, 21)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jaxdeform._ops.roi_align import kernels, reference
+from jaxdeform._ops.roi_align import reference
 from jaxdeform._ops.roi_align.config import Config, select
 from jaxdeform._ops.roi_align.map_gradient.kernels import map_gradients
+from jaxdeform._ops.roi_align.pooling import pool
+from jaxdeform._ops.roi_align.table_gradient import table_gradient
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Op, Spec
 
@@ -32,7 +34,7 @@ class PoolBins(Op):
         return select(operands[0], operands[1])
 
     def forward(self, config: Config, table: Array, *maps: Array) -> list[Array]:
-        return [kernels.pool(config.pooling, table, maps)]
+        return [pool(config.pooling, table, maps)]
 
     def backward(
         self,
@@ -42,7 +44,7 @@ class PoolBins(Op):
         cotangents: Sequence[Array],
     ) -> list[Array | None]:
         (table, *maps), (dy,) = operands, cotangents
-        dtable = kernels.table_gradient(config.pooling, table, maps, dy) if wanted[0] else None
+        dtable = table_gradient(config.table_gradient, table, maps, dy) if wanted[0] else None
         dmaps = {}
         if any(wanted[1:]):
             dmaps = map_gradients(config.map_gradient, table, maps, wanted[1:], dy)

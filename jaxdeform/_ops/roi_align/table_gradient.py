@@ -1,15 +1,13 @@
-"""Pools the bins, and finds the gradients to where their samples lie.
+"""The gradients to where the bins' samples lie.
 
-    table            (examples, R, bins, COLUMNS)
-    each map         (examples, images, H, W, C)
-    out, cotangent   (examples, R, bins, C)
+    table      (examples, R, bins, COLUMNS)
+    each map   (examples, images, H, W, C)
+    cotangent  (examples, R, bins, C)
 
-A subwarp owns one bin: a tile of its channels going forward, and all of them for the gradients.
-Each lane works out the corners for itself, which takes no more instructions than sharing them.
-A block owns neighbouring bins, which read the same pixels.
+A subwarp owns one bin, and all of its channels. Each lane works out the corners for itself, which
+takes no more instructions than sharing them.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -24,15 +22,9 @@ from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, MapSampler
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.sampler import Stencil
-from jaxdeform._shapes.indexing import Index, split_index, total, unravel
+from jaxdeform._shapes.indexing import Index, split_index, total
 
 T = TypeVar("T")
-
-
-@dataclasses.dataclass(frozen=True)
-class Pooling:
-    subwarp: Subwarp
-    warpgroups: int
 
 
 class _Sample(NamedTuple):
@@ -41,30 +33,10 @@ class _Sample(NamedTuple):
     corners: list[Array]  # this lane's vector of each
 
 
-def pool(config: Pooling, table: Array, maps: Sequence[Array]) -> Array:
-    subwarp, rows = config.subwarp, math.prod(table.shape[:3])
-
-    def pool_bins(thread: Array, table: Ref, maps: Sequence[Ref], out: Ref) -> None:
-        row, tile, _ = unravel(thread, (-1, subwarp.tiles, subwarp.lanes))
-        bin, vector = Bin.of(memory.load_row(table, row, COLUMNS, row < rows)), subwarp.vector(tile)
-
-        def add(sample: _Sample, sums: Array) -> Array:
-            coefficients = sample.stencil.coefficients()
-            return total([sums, *map(registers.scale, sample.corners, coefficients)])
-
-        example, _ = split_index(row, math.prod(table.shape[1:3]))
-        zeros = registers.zeros(subwarp.width)
-        sums = _over_samples(subwarp, maps, example, bin, vector, add, zeros)
-        index = masked(row * subwarp.vectors + vector, row < rows)
-        subwarp.store(out, index, vector, registers.scale(sums, bin.weight))
-
-    out = Spec((*table.shape[:3], maps[0].shape[-1]), maps[0].dtype)
-    threads = rows * subwarp.tiles * subwarp.lanes
-    return grid.run(pool_bins, (table, maps), out, threads=threads, warpgroups=config.warpgroups)
-
-
-def table_gradient(config: Pooling, table: Array, maps: Sequence[Array], cotangent: Array) -> Array:
-    subwarp, rows = config.subwarp, math.prod(table.shape[:3])
+def table_gradient(
+    subwarp: Subwarp, table: Array, maps: Sequence[Array], cotangent: Array
+) -> Array:
+    rows = math.prod(table.shape[:3])
 
     def bin_gradients(
         thread: Array, table: Ref, maps: Sequence[Ref], cotangent: Ref, out: Ref
