@@ -32,6 +32,19 @@ def test_each_derivative_drops_a_term_in_every_mode_and_in_a_batch():
     assert_allclose(got, [sums[2:], sums[1:-1], sums[1:-1], sums[:-2], sums[:-2]], 1e-5)
 
 
+def test_a_start_is_differentiated_and_batched_with_or_without_the_terms():
+    def cubed_plus_twice(a, b):
+        return series(lambda i, b: [b], jnp.int32(2), b, start=[a**3])[0]
+
+    a, b = jnp.arange(3.0), jnp.float32(5)
+    assert_allclose(jax.vmap(cubed_plus_twice, (0, None))(a, b), a**3 + 10)
+    assert_allclose(jax.vmap(cubed_plus_twice, (None, 0))(b, a), 125 + 2 * a)
+    for derivative in jax.jacfwd, jax.jacrev:
+        slopes = [derivative(cubed_plus_twice, moving)(b, b) for moving in (0, 1, (0, 1))]
+        assert_allclose(jax.tree.leaves(slopes), [75, 2, 75, 2])
+    assert_allclose(jax.hessian(cubed_plus_twice)(b, b), 30)
+
+
 def test_it_runs_with_no_jit():
     with jax.disable_jit():
         assert_allclose(taylor(jnp.float32(2), jnp.int32(3)), 5, 1e-6)
