@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._runtime.queries import Chunk, Scratch
-from jaxdeform._sampling.sampler import Axis, Sampler
+from jaxdeform._sampling.sampler import Axis, Sampler, Stencil
 from jaxdeform._shapes.indexing import total
 
 # XLA's GPU code for a reduction over gathers is many times slower than for additions. Past this
@@ -37,20 +38,10 @@ def sample(
     x, coordinates = x.astype(dtype), coordinates.astype(dtype)
     query = lax.broadcast_in_dim(chunk.numbers, coordinates.shape[:3], (0,))
     group, point = (lax.broadcasted_iota(jnp.int32, query.shape, axis) for axis in (1, 2))
-    stencil = sampler.locate(query, point, jnp.unstack(lax.stop_gradient(coordinates), axis=-1))
-
-    # Zeros with a derivative of one: they give autodiff the slopes that the kernels use.
-    finite = jnp.where(jnp.isinf(coordinates), 0, coordinates)
-    nudges = sampler.reorder(jnp.unstack(finite - lax.stop_gradient(finite), axis=-1))
-    axes = [
-        axis._replace(fraction=axis.fraction + axis.slope * nudge)
-        for axis, nudge in zip(stencil.axes, nudges, strict=True)
-    ]
+    stencil = locate(sampler, query, point, coordinates)
     if chunk.on_cpu:
-        axes = _stored(axes)
-    scale = 1.0 if weights is None else weights.astype(dtype)
-    stencil = dataclasses.replace(stencil, axes=axes)
-    coefficients = stencil.coefficients(scale)
+        stencil = dataclasses.replace(stencil, axes=_stored(stencil.axes))
+    coefficients = stencil.coefficients(1.0 if weights is None else weights.astype(dtype))
 
     pixels = [jnp.where(inside, pixel, sampler.pixels) for pixel, inside in stencil.pixels()]
     samples: Any = 0
@@ -60,6 +51,20 @@ def sample(
         for pixel, coefficient in zip(pixels, coefficients, strict=True):
             samples += _read(x, pixel, group) * coefficient[..., None]
     return samples + stencil.filling(sampler.fill)[..., None] if sampler.fill else samples
+
+
+def locate(sampler: Sampler, query: Array, point: Array, coordinates: Array) -> Stencil:
+    """`Sampler.locate` for `(..., rank)` coordinates, to which its fractions have derivatives."""
+    stencil = sampler.locate(query, point, jnp.unstack(lax.stop_gradient(coordinates), axis=-1))
+
+    # Zeros with a derivative of one: they give autodiff the slopes that the kernels use.
+    finite = jnp.where(jnp.isinf(coordinates), 0, coordinates)
+    nudges = sampler.reorder(jnp.unstack(finite - lax.stop_gradient(finite), axis=-1))
+    axes = [
+        axis._replace(fraction=axis.fraction + axis.slope * nudge)
+        for axis, nudge in zip(stencil.axes, nudges, strict=True)
+    ]
+    return dataclasses.replace(stencil, axes=axes)
 
 
 def scratch(sampler: Sampler, x: Array, coordinates: Array) -> Scratch:
@@ -81,7 +86,7 @@ def _read(x: Array, pixel: Array, group: Array) -> Array:
     return x.at[pixel, group].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _stored(axes: list[Axis]) -> list[Axis]:
+def _stored(axes: Sequence[Axis]) -> list[Axis]:
     """The same axes. XLA's CPU code would find their fractions anew for each corner and channel,
     and it fuses across a barrier, but not across a loop."""
     fractions = lax.map(jnp.copy, jnp.stack([axis.fraction.ravel() for axis in axes]))
