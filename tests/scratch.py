@@ -48,6 +48,18 @@ CALLS = {
 }
 
 
+def box_head(dtype, implementation, place=lambda arrays: arrays):
+    """`roi_align` on a pyramid, compiled alone and with its gradients, and its output's type."""
+    maps = [jax.ShapeDtypeStruct((2, 800 // s, 1344 // s, 256), dtype) for s in (4, 8, 16, 32)]
+    arrays = {"x": maps, "boxes": jax.ShapeDtypeStruct((2, 512, 4), jnp.float32)}
+    options = {"output_size": 7, "spatial_scale": (1 / 4, 1 / 8, 1 / 16, 1 / 32)}
+    function = functools.partial(jd.roi_align, **options, implementation=implementation)
+    output = jax.ShapeDtypeStruct((2, 512, 7, 7, 256), dtype)
+    forward = jax.jit(function).lower(**place(arrays))
+    both = with_gradients(function).lower(*place((arrays, output)))
+    return [forward.compile(), both.compile()], output
+
+
 def scratch_and_arrays(name, times, implementation, place=lambda arrays: arrays):
     """The bytes of both passes' scratch, and of their inputs and outputs, at `times` the batch."""
     batch, example = CALLS[name]

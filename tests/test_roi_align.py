@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._runtime.op import AsIfLarge
 from tests import reference
 from tests.harness import (
     assert_close,
@@ -108,6 +109,13 @@ def test_against_a_loop(case, implementation):
     check(
         case.function(implementation), case.oracle(), case.arrays(), route=on(implementation, ROI)
     )
+
+
+@pytest.mark.parametrize("form", [AsIfLarge(7, on_cpu=False), thorough(AsIfLarge(1000, False))])
+def test_an_accelerator_s_steps(form):
+    """Steps that cut bins apart, and steps longer than a level."""
+    case = Pool(PYRAMID[:2], 1 / 16, offset=True, levels=True)
+    check(case.function(form), case.oracle(), case.arrays())
 
 
 @pytest.mark.thorough

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import ON_GPU
-from tests.scratch import CALLS, scratch_and_arrays
+from tests.scratch import CALLS, box_head, scratch_and_arrays
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(ON_GPU, reason="compiles for the CPU")]
 
@@ -16,3 +16,10 @@ def test_scratch_grows_only_with_the_inputs_and_outputs(name, implementation):
     )
     assert usual < 1e9
     assert tenfold - usual < 2 * (more_arrays - arrays)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_roi_align_copies_no_map_and_has_one_sum_for_all_levels(implementation):
+    programs, output = box_head("float32", implementation)
+    for program in programs:
+        assert program.memory_analysis().temp_size_in_bytes < 2 * 4 * output.size

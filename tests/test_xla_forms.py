@@ -1,4 +1,4 @@
-"""The forms that XLA runs on large inputs, here on small ones: chunks of queries, and shifts.
+"""The forms that XLA runs on large inputs, here on small ones: chunks, steps and shifts.
 
 The oracle is the plain definition, which the other tests hold to loops and to torch.
 """
@@ -42,7 +42,7 @@ SAMPLING = [
     "warp",
 ]
 BY_NAME = {name_of(example): example for example in EXAMPLES}
-with_another_form = pytest.mark.parametrize("name", [*SAMPLING, "depthwise_conv"])
+with_another_form = pytest.mark.parametrize("name", [*SAMPLING, "roi_align", "depthwise_conv"])
 
 
 def assert_same_as_plain(program, function, *arrays, **form):

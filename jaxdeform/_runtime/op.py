@@ -37,7 +37,7 @@ class AsIfLarge:
     """Another private `implementation`: "xla", in the form that it takes for a large call.
 
     Attributes:
-      queries: in a chunk.
+      queries: in a chunk, or samples in a step of `roi_align`.
       on_cpu: whether a chunk is in a CPU's form, or an accelerator's.
     """
 

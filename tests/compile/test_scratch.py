@@ -1,11 +1,12 @@
 """The scratch of the XLA path's gradient on a card that has no kernels."""
 
 import functools
+import re
 
 import pytest
 
 from tests.compile.cards import on_card
-from tests.scratch import CALLS, scratch_and_arrays
+from tests.scratch import CALLS, box_head, scratch_and_arrays
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -16,3 +17,17 @@ def test_scratch_grows_only_with_the_inputs_and_outputs(name):
     )
     assert usual < 1.5e9
     assert tenfold - usual < 2 * (more_arrays - arrays)
+
+
+def test_a_step_of_roi_align_is_a_few_kernels_that_add_in_place():
+    programs, output = box_head("float32", "xla", functools.partial(on_card, "T4"))
+    for program, loops in zip(programs, (4, 8), strict=True):
+        assert program.memory_analysis().temp_size_in_bytes < 2 * 4 * output.size
+        text = program.as_text()
+        bodies = re.findall(r" while\(.*body=(%[\w.]+)", text)
+        assert len(bodies) == loops  # one for each level and pass, with no other inside it
+        for name in bodies:
+            body = text.split(f"\n{name} ")[1].split("\n}")[0]
+            kernels = re.findall(r"%(\S+) = (.*?) (?:fusion|copy)\(", body)
+            (with_channels,) = [kernel for kernel, result in kernels if ",256]" in result]
+            assert "scatter" in with_channels and len(kernels) < 25

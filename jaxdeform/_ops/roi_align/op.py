@@ -1,15 +1,28 @@
 """`roi_align`'s passes, from the table of bins on."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from jax import Array
+import jax
+from jax import Array, lax
+from jax.core import max_dim, min_dim
 
 from jaxdeform._ops.roi_align import kernels, reference
+from jaxdeform._ops.roi_align.bins import MapSampler
 from jaxdeform._ops.roi_align.config import Config, select
 from jaxdeform._ops.roi_align.map_gradient.kernels import map_gradients
+from jaxdeform._ops.roi_align.reference import Steps
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Op, Spec
+from jaxdeform._runtime.op import AsIfLarge, Op, Spec
+
+# The fewest and the most numbers in a step of XLA's loop, over the whole batch. A CPU is fastest
+# on what its caches hold. A GPU waits for the host after each step, so it takes large ones.
+_CPU_STEP = 0, 2**19
+_ACCELERATOR_STEP = 2**22, 2**26
+_NUMBERS_A_SAMPLE = 32  # beside its channels: its bin's row, and its corners' indices and weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +39,27 @@ class PoolBins(Op):
         return [range(1, 1 + self.levels)]
 
     def reference(self, table: Array, *maps: Array) -> list[Array]:
-        return [reference.pool(table, maps)]
+        samplers, pixels = _flatten(0, maps)
+        return [reference.pool(samplers, Steps(1), table, *pixels)]
+
+    def on_xla(
+        self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None
+    ) -> list[Array]:
+        """The definition, in steps of a size that suits the platform."""
+        table, *maps = operands
+        # Outside the checkpoint: XLA's CPU code copies what is reshaped on both sides of one.
+        samplers, pixels = _flatten(batch_axes, maps)
+
+        def in_steps(steps: Steps) -> Callable[..., Any]:
+            return self.over_batch(functools.partial(reference.pool, samplers, steps), batch_axes)
+
+        cpu = Steps(_samples(_CPU_STEP, table, maps[0]), on_cpu=True)
+        cpu = Steps(form.queries, form.on_cpu) if form else cpu
+        elsewhere = Steps(_samples(_ACCELERATOR_STEP, table, maps[0]))
+        either = functools.partial(
+            lax.platform_dependent, cpu=in_steps(cpu), default=in_steps(elsewhere)
+        )
+        return [jax.checkpoint(either)(table, *pixels)]
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         return select(operands[0], operands[1])
@@ -47,3 +80,18 @@ class PoolBins(Op):
         if any(wanted[1:]):
             dmaps = map_gradients(config.map_gradient, table, maps, wanted[1:], dy)
         return [dtable, *map(dmaps.get, range(self.levels))]
+
+
+def _flatten(batch_axes: int, maps: Sequence[Array]) -> tuple[list[MapSampler], list[Array]]:
+    """Each map's sampler, and the map as `(..., pixels, C)`."""
+    samplers = [MapSampler.of(Spec(x.shape[batch_axes:], x.dtype)) for x in maps]
+    return samplers, [lax.collapse(x, batch_axes, -1) for x in maps]
+
+
+def _samples(limits: tuple[int, int], table: Array, x: Array) -> int:
+    """Of one example in a step: one for each bin, within the limits. With more, much of each
+    level's last step would be empty."""
+    *batch, boxes, bins, _ = table.shape
+    numbers = max_dim(math.prod(batch), 1) * (x.shape[-1] + _NUMBERS_A_SAMPLE)
+    fewest, most = (max_dim(limit // numbers, 1) for limit in limits)
+    return min_dim(max_dim(boxes * bins, fewest), most)
