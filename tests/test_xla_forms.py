@@ -181,6 +181,8 @@ WINDOWS = {
     "taps wholly outside": ((2, 3), (3, 2), 1, {"padding": ((9, 0), (1, 9))} | SPREAD),
     "blocks of rows": ((12, 10), (13, 11), 1, {}),
     "long rows": ((3, 67), (2, 67), 1, {"kernel_dilation": (1, 2)}),
+    "vectors of channels": ((18, 17), (17, 19), 8, {}),
+    "vectors under a stride": ((600,), (515,), 8, {"strides": 2}),
     "1-D": ((131,), (4,), 3, {"padding": "CAUSAL"}),
     "3-D": ((5, 9, 9), (2, 9, 8), 1, {"padding": "CIRCULAR"}),
 }

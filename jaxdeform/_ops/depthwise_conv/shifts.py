@@ -24,6 +24,10 @@ _MOST_SLICES = 64
 # XLA writes out a padded image that several slices share. Where a pixel is read fewer times than
 # this, as by a 3x3 window under a stride, it is faster for each slice to check its own bounds.
 _FEWEST_READS = 3
+# With one vector of channels as the last axis, a pass keeps its taps in registers and its pixels in
+# the first cache. That repays the transposes from this many reads, and as many outputs.
+_FEWEST_TO_TRANSPOSE = 256
+_VECTOR, _REGISTERS = 8, 32
 
 
 class _Axis(NamedTuple):
@@ -53,10 +57,24 @@ def depthwise_conv(window: Window, x: Array, kernel: Array) -> Array:
 
 def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
     """Both arrays are `(*batch, *sizes, channels)`, and so is the result."""
+    shape, place = _shape(image, axes), -len(axes) - 2
+    outputs = math.prod(axis.outputs for axis in axes)
+    if min(_reads(taps, axes), outputs) < _FEWEST_TO_TRANSPOSE or shape[-1] % _VECTOR:
+        return _add_slices(image, taps, axes, _MOST_SLICES)
+
+    def by_vector(array: Array) -> Array:
+        vectors = array.reshape(*array.shape[:-1], shape[-1] // _VECTOR, _VECTOR)
+        return jnp.moveaxis(vectors, -2, place)
+
+    y = _add_slices(by_vector(image), by_vector(taps), axes, _REGISTERS)
+    return jnp.moveaxis(y, place, -2).reshape(shape)
+
+
+def _add_slices(image: Array, taps: Array, axes: tuple[_Axis, ...], most: int) -> Array:
+    """`_correlate`, in passes of `most` slices or fewer."""
     batch, size = taps.shape[: -len(axes) - 1], _sizes(taps, axes)
-    reads = math.prod(size) / math.prod(axis.stride for axis in axes)
     dense = all(axis.spacing == 1 for axis in axes)
-    if dense and reads < _FEWEST_READS and math.prod(size) <= _MOST_SLICES:
+    if dense and _reads(taps, axes) < _FEWEST_READS and math.prod(size) <= most:
         places = itertools.product(*map(range, size))
         return total(_padded_slice(image, axes, tap) * _factor(taps, tap) for tap in places)
 
@@ -82,10 +100,10 @@ def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
             for tap in itertools.product(*map(range, block_size))
         )
 
-    if math.prod(size) <= _MOST_SLICES:
+    if math.prod(size) <= most:
         return block([0] * len(size), size)
     # A block is one tap long on the axes before `cut`, and whole on those after it.
-    cut = next(i for i in range(len(size)) if math.prod(size[i + 1 :]) <= _MOST_SLICES)
+    cut = next(i for i in range(len(size)) if math.prod(size[i + 1 :]) <= most)
     before, after = size[:cut], size[cut + 1 :]
 
     def add_blocks(y: Array, start: int, count: int, length: int) -> Array:
@@ -98,7 +116,7 @@ def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(math.prod(before) * count), add, y)
 
-    length = even_part(size[cut], _MOST_SLICES // math.prod(after))
+    length = even_part(size[cut], most // math.prod(after))
     whole, rest = divmod(size[cut], length)
     y = add_blocks(jnp.zeros(_shape(image, axes), image.dtype), 0, whole, length)
     return add_blocks(y, whole * length, 1, rest) if rest else y
@@ -114,6 +132,11 @@ def _padded_slice(image: Array, axes: tuple[_Axis, ...], tap: Shape) -> Array:
         slices.append(slice(start, start + (end - before) * axis.stride, axis.stride))
         pads.append((before, axis.outputs - end, 0))
     return lax.pad(image[..., *slices, :], image.dtype.type(0), [*pads, (0, 0, 0)])
+
+
+def _reads(taps: Array, axes: tuple[_Axis, ...]) -> float:
+    """How often a pixel is read, away from the edges."""
+    return math.prod(_sizes(taps, axes)) / math.prod(axis.stride for axis in axes)
 
 
 def _factor(taps: Array, tap: Shape) -> Array:
