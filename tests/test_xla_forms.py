@@ -1,4 +1,4 @@
-"""The forms that XLA runs on large inputs, here on small ones: chunks of queries, and shifts.
+"""The forms that XLA runs on large inputs, here on small ones: chunks, steps and shifts.
 
 The oracle is the plain definition, which the other tests hold to loops and to torch.
 """
@@ -42,7 +42,7 @@ SAMPLING = [
     "warp",
 ]
 BY_NAME = {name_of(example): example for example in EXAMPLES}
-with_another_form = pytest.mark.parametrize("name", [*SAMPLING, "depthwise_conv"])
+with_another_form = pytest.mark.parametrize("name", [*SAMPLING, "roi_align", "depthwise_conv"])
 
 
 def assert_same_as_plain(program, function, *arrays, **form):
@@ -181,6 +181,8 @@ WINDOWS = {
     "taps wholly outside": ((2, 3), (3, 2), 1, {"padding": ((9, 0), (1, 9))} | SPREAD),
     "blocks of rows": ((12, 10), (13, 11), 1, {}),
     "long rows": ((3, 67), (2, 67), 1, {"kernel_dilation": (1, 2)}),
+    "vectors of channels": ((18, 17), (17, 19), 8, {}),
+    "vectors under a stride": ((600,), (515,), 8, {"strides": 2}),
     "1-D": ((131,), (4,), 3, {"padding": "CAUSAL"}),
     "3-D": ((5, 9, 9), (2, 9, 8), 1, {"padding": "CIRCULAR"}),
 }
