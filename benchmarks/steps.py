@@ -58,10 +58,11 @@ class InFlax:
                     _autotune(case, run.dtype)
         arguments = self.model.arguments(run.dtype)
         with ThreadPoolExecutor() as pool:
-            programs = {
-                name: pool.submit(compiled, flax_step(self.model.build(run.dtype, its)), *arguments)
-                for name, its in layers.items()
-            }
+            programs = {}
+            for name, its in layers.items():
+                step = flax_step(self.model.build(run.dtype, its))
+                programs[name] = pool.submit(compiled, step, *arguments)
+                programs[OURS].result()  # so the others find the autotuner's choices made
         results = {name: Result("ours" if name == OURS else "peer") for name in layers}
         passes, after = {}, {}
         with run.alone():

@@ -100,6 +100,9 @@ PROGRAMS = {
     "conv": conv(Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16), FUSED, FUSED),
     "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), FUSED),
     "conv-tf32": conv(Conv((16, 32, 33, 40), (3, 3), 40, **TF32), FUSED, FUSED),
+    "conv-split": conv(
+        Conv((2, 50, 84, 128), (3, 3), 256, dtype=bf16), FUSED, to_image=routes.SORTING_IN_PARTS
+    ),
     "conv-merged-groups": conv(
         Conv((16, 32, 33, 128), (3, 3), 128, groups=16, dtype=bf16), FUSED, FUSED
     ),

@@ -71,6 +71,14 @@ def test_matches_the_loop(name, card):
     check_fused(CASES[name], card)
 
 
+@pytest.mark.parametrize("multiprocessors", [thorough(1), 2])
+def test_warpgroups_share_the_matrix_or_split_the_steps(multiprocessors, card):
+    case, card = CASES["float32"], dataclasses.replace(card, multiprocessors=multiprocessors)
+    forward = fused(case, card)[0].keywords["implementation"].config.forward
+    assert forward.splits == (multiprocessors if card.is_hopper else 1)
+    check_fused(case, card)
+
+
 @pytest.mark.thorough
 @hypothesis.given(data=st.data(), dtype=st.sampled_from([f32, bf16, f16]))
 def test_any_channels_match_the_loop(data, dtype, card):

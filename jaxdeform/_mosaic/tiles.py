@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -57,6 +56,10 @@ class Tile:
         """From an `index` to the one so many bands down and lines along."""
         return (bands * self.vectors + lines * LINE) * BAND
 
+    def slice(self, k: Index, count: int) -> "Tile":
+        """The `k`-th of `count` equal runs of its rows."""
+        return Tile(self.ref, self.number * count + k, self.rows // count, self.vectors)
+
     def copy(self, source: Ref, row: Index, vector: Index, thread: Array, threads: int) -> None:
         """Starts to fill the tile from this corner of a matrix in global memory, by `cp.async`."""
         length, size = source.shape[1] // width(source.dtype), self.rows * self.vectors
@@ -87,7 +90,7 @@ def vector(h: Index) -> Array:
 
 def interleave(array: Array, axis: int, run: int) -> Array:
     """Outside a kernel, from the order of vectors to that of lanes which take a `run` in turn."""
-    order = np.arange(array.shape[axis]).reshape(-1, QUAD, width(array.dtype) // run, run)
+    order = jnp.arange(array.shape[axis]).reshape(-1, QUAD, width(array.dtype) // run, run)
     # XLA takes several times as long over the same thing as a transposition.
     return jnp.take(array, order.swapaxes(1, 2).ravel(), axis, mode="clip")
 

@@ -58,7 +58,8 @@ class _Pair(NamedTuple):
         ]
         pixels = [low, low + 1, masked(high + 1, ~same), masked(high, ~same & ~adjacent)]
         pixels = [masked(pixel, pixel < size) for pixel in pixels]
-        span = jnp.where(pixels[3] >= 0, 4, 2 + (pixels[2] >= 0).astype(jnp.int32))
+        third, fourth = ((pixel >= 0).astype(jnp.int32) for pixel in pixels[2:])
+        span = 2 + (third | fourth) + fourth
         return cls(pixels, weights, warp.reduce_max(span))
 
     def advanced(self) -> "_Pair":

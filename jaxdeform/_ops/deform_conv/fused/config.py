@@ -59,9 +59,11 @@ def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
     # warpgroup is faster alone, so few pixels are spread over all the multiprocessors.
     most = 4 if tiling.padded_features <= 128 else 2
     warpgroups = min(most, cdiv(tiling.parts * cdiv(pixels, ROWS), device.multiprocessors))
-    pipeline = _pipeline(tiling.padded_features, LINE, warpgroups, device)
+    room = most // warpgroups if device.is_hopper else 1  # other cards lack the shared memory
+    splits = max(n for n in range(1, room + 1) if tiling.steps % n == 0)
+    pipeline = _pipeline(splits * tiling.padded_features, LINE, splits * warpgroups, device)
     # A block's pixels are then a patch that is 32 wide, or 16 for one warpgroup.
-    return FusedForward(tiling, _products(device), pipeline, patch_height=max(2 * warpgroups, 4))
+    return FusedForward(tiling, _products(device), pipeline, max(2 * warpgroups, 4), splits)
 
 
 def forward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
@@ -124,4 +126,5 @@ def _pipeline(rows: int, vectors: int, warpgroups: int, device: Device) -> Pipel
         return ByThreads(rows, vectors, warpgroups, stages=2)
     # One tile is in use while two are on their way. More would take from the L1 cache, which only
     # a warpgroup that is alone, and so quicker over a tile, can spare.
-    return ByTma(rows, vectors, warpgroups, stages=3 if warpgroups > 1 else 4)
+    stages = 2 if rows > wgmma.MAX_COLUMNS else 3 if warpgroups > 1 else 4
+    return ByTma(rows, vectors, warpgroups, stages)

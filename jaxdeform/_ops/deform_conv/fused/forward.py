@@ -8,6 +8,9 @@
 A block owns a patch of the output's pixels in one part, and its warpgroups share each step's tile
 of the matrix. A warpgroup owns the sums of 64 of those pixels. It blends a step's samples, and
 hands them to the tensor cores while it loads the next. A thread blends two vectors of two pixels.
+
+With few pixels, a warpgroup would be alone on its multiprocessor, which would idle two cycles in
+three. So several take the same pixels, and the steps in turn, as in a split-K product.
 """
 
 import dataclasses
@@ -18,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._mosaic import grid, memory, registers, tiles
+from jaxdeform._mosaic import grid, memory, registers, split_sums, tiles
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.products import Products, Sums
@@ -39,6 +42,7 @@ class FusedForward:
     products: Products
     pipeline: Pipeline
     patch_height: int
+    splits: int  # of the steps, among neighbouring warpgroups. It divides both counts.
 
 
 def convolve(
@@ -48,6 +52,7 @@ def convolve(
     (images, queries, _, _), warpgroups = points.shape, pipeline.warpgroups
     patches = Patches.over(images, sampler.window.output, config.patch_height)
     sharing, vectors = Sharing.of(tiling), tiling.features // tiling.width
+    splits, steps = config.splits, tiling.steps // config.splits
 
     def pixel_of(tile: Array, row: Array) -> Array:
         return patches.pixel(tile * ROWS + row)
@@ -62,44 +67,48 @@ def convolve(
         out: Ref,
         *scratch: Ref,
     ) -> None:
-        (patch, part), (table, *stages) = split_index(block, tiling.parts), scratch
-        tile = patch * warpgroups + warpgroup
+        (patch, part), (table, exchange, *stages) = split_index(block, tiling.parts), scratch
+        tile, split = split_index(patch * warpgroups + warpgroup, splits)
 
         def step(i: Index) -> Step:
-            return Step(tile, *tiling.locate(part, jnp.int32(i)))
+            return Step(tile, *tiling.locate(part, i * splits + split))
 
         def matrix_corner(i: Array) -> tuple[Array, int]:
-            return (part * tiling.steps + i) * tiling.padded_features, 0
+            return (part * steps + i) * pipeline.rows, 0
 
         corners = CornerLoader(
             tiling, sharing, sampler, x, points, step, pixel_of, table, warpgroup
         )
-        feed = Feed(matrix, matrix_corner, tiling.steps, warpgroup, stages)
+        feed = Feed(matrix, matrix_corner, steps, warpgroup, stages)
         pipeline.start(feed)
 
-        def add_round(steps: int, i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
-            first, (sums, numbers) = i * sharing.round, state
-            own = corners.tabulate(first, numbers)
-            numbers = corners.numbers(first + sharing.round)
-            for k in range(steps):
-                rows = [corners.load(first, k, r, own) for r in (0, 1)]
-                products.wait()  # which frees the registers of the last step's columns
-                sums = products.multiply(
-                    sums, blend_fragments(rows), pipeline.wait(feed, first + k)
-                )
-                pipeline.release(feed, first + k - 1)
-            return sums, numbers
+        def begin_round(first: Index, numbers: Any) -> tuple[Any, Any]:
+            return corners.tabulate(first, numbers), corners.numbers(first + sharing.round)
 
-        rounds, rest = divmod(tiling.steps, sharing.round)
-        state = tiles.zeros(tiling.padded_features), corners.numbers(0)
+        def add_round(count: int, i: Array, state: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            first, (sums, (own, numbers)) = i * sharing.round, state
+            for k in range(count):
+                rows = [corners.load(first, k, r, own) for r in (0, 1)]
+                if k + 1 == sharing.round:  # while those loads are on their way
+                    own, numbers = begin_round(first + sharing.round, numbers)
+                products.wait()  # which frees the registers of the last step's columns
+                columns = blend_fragments(rows)
+                matrices = pipeline.wait(feed, first + k)
+                sums = products.multiply(sums, columns, matrices.slice(split, splits))
+                pipeline.release(feed, first + k - 1)
+            return sums, (own, numbers)
+
+        rounds, rest = divmod(steps, sharing.round)
+        state = tiles.zeros(tiling.padded_features), begin_round(0, corners.numbers(0))
         state = loop(rounds, functools.partial(add_round, sharing.round), state)
         sums, _ = add_round(rest, jnp.int32(rounds), state) if rest else state
-        sums = products.wait(sums)
+        sums = split_sums.add(products.wait(sums), exchange, warpgroup, splits)
 
         def place(k: Index) -> tuple[Array, Array, Array]:
             """Whether fragment `k` is in the output, its pixel, and its vector of the features."""
             pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
-            return (pixel < images * queries) & (vector < vectors), pixel, part * vectors + vector
+            valid = (split == 0) & (pixel < images * queries) & (vector < vectors)
+            return valid, pixel, part * vectors + vector
 
         for k, fragment in enumerate(tiles.as_fragments(sums, tiling.width)):
             valid, pixel, vector = place(k)
@@ -121,7 +130,11 @@ def convolve(
         fused_forward,
         (x, points, matrix.reshape(-1, tiling.tile), kernel),
         jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
-        blocks=cdiv(patches.size, warpgroups * ROWS) * tiling.parts,
+        blocks=cdiv(patches.size, warpgroups // splits * ROWS) * tiling.parts,
         warpgroups=warpgroups,
-        scratch=[sharing.table(warpgroups, len(sampler.corners)), *pipeline.scratch(x.dtype)],
+        scratch=[
+            sharing.table(warpgroups, len(sampler.corners)),
+            split_sums.scratch(warpgroups, splits),
+            *pipeline.scratch(x.dtype),
+        ],
     )

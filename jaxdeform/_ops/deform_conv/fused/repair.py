@@ -24,7 +24,7 @@ from jaxdeform._shapes.indexing import Index, ravel, split_index
 def if_nan(witness: Array, count: int, redo: Callable[[Array, Array], None]) -> None:
     """`redo(i, spoiled)` for each `i` below `count`, in the warps with a `witness` that is NaN."""
     spoiled = witness != witness
-    loop(warp.reduce_max(jnp.where(spoiled, count, 0)), lambda i, _: redo(i, spoiled), None)
+    loop(count * warp.reduce_max(spoiled.astype(jnp.int32)), lambda i, _: redo(i, spoiled), None)
 
 
 def output(
