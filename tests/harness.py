@@ -121,6 +121,11 @@ def lowered_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def lowered_for_cpu(function, *args):
+    """A text to compare with another. JAX numbers a GPU's kernels, so no two of those are equal."""
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cpu",)).as_text()
+
+
 def kernels_in(function, *args):
     """The names of the Mosaic kernels in the program lowered for CUDA."""
     return kernel_names(lowered_for_cuda(function, *args))

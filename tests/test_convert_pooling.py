@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxdeform as jd
-from tests.harness import assert_close, check, normal, thorough, torch_oracle, wide
+from tests.harness import assert_close, check, lowered_for_cpu, normal, thorough, torch_oracle, wide
 from tests.test_load import Holder, abstract
 
 torch = pytest.importorskip("torch")
@@ -59,8 +59,7 @@ def test_tensors_work_as_arrays_do():
     def program(array):
         options = array([2, 3]), array(0.5), array(2), array(True)
         forms = array(ROWS), [array(ROWS[:, 1:])]
-        pool = jax.jit(lambda: [jd.convert.roi_align(array(X), b, *options) for b in forms])
-        return pool.lower().as_text()
+        return lowered_for_cpu(lambda: [jd.convert.roi_align(array(X), b, *options) for b in forms])
 
     assert program(torch.tensor) == program(np.array)
 

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxdeform as jd
-from tests.harness import assert_close, bf16, cases, normal
+from tests.harness import assert_close, bf16, cases, lowered_for_cpu, normal
 from tests.test_convert import CHECKPOINTS, load
 from tests.test_linen import KEY
 from tests.test_linen_sampling import LEVELS
@@ -131,7 +131,7 @@ def test_default_is_bilinear():
         def both():
             return layer.apply(variables, *arguments, mutable="intermediates"), twin(*arguments)
 
-        return jax.jit(both).lower().as_text()
+        return lowered_for_cpu(both)
 
     assert program("default") == program("bilinear") != program("discrete")
 

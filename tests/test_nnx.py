@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import jaxdeform as jd
-from tests.harness import assert_close, bf16, cases, normal
+from tests.harness import assert_close, bf16, cases, lowered_for_cpu, normal
 from tests.test_linen import KEY, randomised
 from tests.test_linen_sampling import LEVELS, linear
 
@@ -214,7 +214,7 @@ def filled(build):
 
 def program(layer, case):
     """Equal text means equal results, with nothing compiled."""
-    return jax.jit(lambda layer: layer(*case.arrays, **case.options)).lower(layer).as_text()
+    return lowered_for_cpu(lambda layer: layer(*case.arrays, **case.options), layer)
 
 
 @cases(TWINS)
