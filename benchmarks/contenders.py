@@ -31,11 +31,15 @@ _CONSTANT = {"boxes"}  # inputs that get no gradient, as in training
 _tracing = threading.Lock()
 
 
-def compiled(function: Callable[..., Any], *args: Any, autotune: bool = True) -> Any:
+def compiled(
+    function: Callable[..., Any], *args: Any, autotune: bool = True, overlap: bool = True
+) -> Any:
+    """With `overlap`, a kernel may start early and wait, which summed times count twice."""
     with _tracing:
         lowered = jax.jit(function).lower(*args)
     # Level 3 tries the same candidates as the default, without comparing their outputs.
-    return lowered.compile({"xla_gpu_autotune_level": 3 if autotune else 0})
+    options = {"xla_gpu_autotune_level": 3 if autotune else 0}
+    return lowered.compile(options | ({} if overlap else {"xla_gpu_enable_pdl": False}))
 
 
 def forward(function: Callable[..., Array], arrays: Arrays) -> Arrays:
@@ -70,7 +74,7 @@ class Jax:
     def prepare(self, shapes: Arrays, pool: Executor) -> Ready:
         def compile_pass(which: Any) -> Any:
             function = functools.partial(which, self.function)
-            return compiled(function, shapes, autotune=self.autotune != "never")
+            return compiled(function, shapes, autotune=self.autotune != "never", overlap=False)
 
         # In this order, the forward pass finds the autotuner's choices made.
         def compile_both() -> list[Any]:
