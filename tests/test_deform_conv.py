@@ -71,6 +71,7 @@ LARGE = {
     "fused-two-groups": Conv((4, 99, 101, 256), (3, 3), 128, (2, 2), offset_groups=2, dtype=bf16),
     "fused-resnext": Conv((4, 33, 42, 256), (3, 3), 256, groups=32, dtype=bf16),
     "fused-batch-2": Conv((2, 50, 84, 256), (3, 3), 256, dtype=bf16),
+    "fused-split": Conv((2, 45, 67, 128), (3, 3), 120, dtype=f16),
     "tf32": Conv((3, 61, 83, 96), (3, 3), 96, **TF32),
     "tf32-40": Conv((3, 57, 75, 40), (3, 3), 40, border="mmcv", **TF32),
     "tf32-200": Conv((2, 50, 84, 200), (3, 3), 200, **TF32),
@@ -90,6 +91,7 @@ ROUTES = {  # on Hopper, and on other cards with room for them
     **dict.fromkeys(["tf32", "tf32-40", "tf32-resnext"], (FUSED, FUSED)),
     **dict.fromkeys(["fused-narrow", "fused-float16"], (FUSED_FORWARD, FUSED_FORWARD)),
     **dict.fromkeys(["fused-ragged", "fused-two-groups"], (FUSED, FUSED_FORWARD)),
+    "fused-split": (FUSED, COLUMNS),
     "tf32-200": (FUSED_FORWARD, COLUMNS),
 }
 BINNED = {"fused-float16", "fused-narrow", "rgb"}
@@ -153,10 +155,9 @@ def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     check_large(case.function(None), case.arrays(), kernels, route, case.limit)
 
 
-def test_products_laid_out_for_tf32_give_the_same_results(kernels):
+def test_a_transposed_dy_gives_the_same_gradient(kernels):
     case = Conv((2, 5, 7, 4), (3, 3), 6, groups=2)
-    layouts = {"matrix_on_left": True, "transposes_dy": True}
-    transposing = changed(case.function(None), case.types(), **layouts)
+    transposing = changed(case.function(None), case.types(), transposes_dy=True)
     check(case.function(transposing), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
 
 

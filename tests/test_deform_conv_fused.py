@@ -71,11 +71,11 @@ def test_matches_the_loop(name, card):
     check_fused(CASES[name], card)
 
 
-@pytest.mark.parametrize("multiprocessors", [thorough(1), 2])
+@pytest.mark.parametrize("multiprocessors", [1, thorough(3)])
 def test_warpgroups_share_the_matrix_or_split_the_steps(multiprocessors, card):
     case, card = CASES["float32"], dataclasses.replace(card, multiprocessors=multiprocessors)
     forward = fused(case, card)[0].keywords["implementation"].config.forward
-    assert forward.splits == (multiprocessors if card.is_hopper else 1)
+    assert forward.splits == (2 if card.is_hopper and multiprocessors == 3 else 1)
     check_fused(case, card)
 
 
@@ -118,7 +118,7 @@ def test_what_is_not_finite_stays_in_its_place(dtype, card):
     [
         CASES["merged-groups"],
         CASES["float32-merged-groups"],
-        Conv((1, 40, 192), (2,), 48, groups=4, dtype=f16),  # three tiles to a part
+        Conv((1, 40, 192), (2,), 48, groups=4, dtype=f16),  # three tiles, and split steps
     ],
     ids=["two-parts", "float32", "across-tiles"],
 )

@@ -17,25 +17,11 @@ from jaxdeform._sampling.samples import Points
 
 
 def convolve(
-    config: Gather,
-    sampler: Sampler,
-    product: Product,
-    x: Array,
-    points: Points,
-    matrix: Array,
-    matrix_on_left: bool,
+    config: Gather, sampler: Sampler, product: Product, x: Array, points: Points, matrix: Array
 ) -> Array:
     columns = _by_group(product, gather.columns(config, sampler, x, points, product.layout))
-    # `einsum` puts its second operand on the left. With the columns there it makes rows of
-    # features, which XLA need not transpose.
-    if matrix_on_left >= 2:
-        flat = lax.optimization_barrier(matrix.swapaxes(1, 2).ravel())
-        matrix = flat.reshape(matrix.shape[0], matrix.shape[2], -1).swapaxes(1, 2)
-    if matrix_on_left % 2:
-        y = product.einsum("qwr,wrf->qwf", columns, matrix)
-    else:
-        y = product.einsum("wrf,qwr->qwf", matrix, columns)
-    return y.reshape(*points.shape[:2], -1)
+    # In this order `einsum` makes rows of features. The other has XLA transpose them.
+    return product.einsum("wrf,qwr->qwf", matrix, columns).reshape(*points.shape[:2], -1)
 
 
 def gradients(

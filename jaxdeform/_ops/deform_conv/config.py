@@ -42,7 +42,6 @@ class Config:
     image_gradient: ImageGradient
     forward_chunk: Chunk
     backward_chunk: Chunk
-    matrix_on_left: bool  # of its product with the columns
     transposes_dy: bool  # for the kernel's gradient from the columns
 
 
@@ -63,8 +62,9 @@ def select(
 
     forward = None
     countable = pixels * kernel.shape[-1] < 2**31  # on the columns' route, XLA writes the output
-    if tiling and countable and fused.forward_pays(tiling, pixels, device):
+    if tiling and countable:
         forward = fused.select_forward(tiling, pixels, device)
+        forward = forward if fused.forward_pays(forward, pixels, device) else None
 
     backward = None
     column_bytes = product.taps * product.channels * x.dtype.itemsize
@@ -81,21 +81,19 @@ def select(
     its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
     shape = chunk.images, chunk.queries, *points.coordinates.shape[2:]
     its_points = Points(Spec(shape, points.coordinates.dtype), None)
-    along_the_sum = _must_read_along_the_sum(product, kernel, device)
     return Config(
         forward or columns,
         backward or columns,
         image_gradient.select(sampler, its_x, its_points, layout, device),
         forward_chunk=_chunk(x, points, column_bytes),
         backward_chunk=chunk,
-        matrix_on_left=along_the_sum and product.weight_groups == 1,
-        transposes_dy=along_the_sum,
+        transposes_dy=_transposes_dy(product, kernel, device),
     )
 
 
-def _must_read_along_the_sum(product: Product, kernel: Spec, device: Device) -> bool:
-    """Hopper's tensor cores read a right operand in tf32 only along the sum, so a product that must
-    transpose it is slow. That shows where they, and not the memory, limit it.
+def _transposes_dy(product: Product, kernel: Spec, device: Device) -> bool:
+    """Hopper's tensor cores read tf32 only along the sum, so a product that must transpose both of
+    its operands is slow. That shows where they, and not the memory, limit it.
     """
     in_tf32 = kernel.dtype.itemsize == 4 and product.allows_tf32
     rows, features = math.prod(kernel.shape[:-1]), kernel.shape[-1] // product.weight_groups

@@ -52,8 +52,8 @@ class DeformConv(QueryOp):
         matrix = self.product.matrix(kernel)
 
         def on_chunk(x: Array, points: Points, _: None) -> tuple[Array, None, None]:
-            task = route, self.sampler, self.product, x, points, matrix
-            return columns.convolve(*task, config.matrix_on_left), None, None
+            y = columns.convolve(route, self.sampler, self.product, x, points, matrix)
+            return y, None, None
 
         return [_in_chunks(config.forward_chunk, on_chunk, x, points, None)[0]]
 

@@ -22,6 +22,7 @@ _MOST_MMA_FEATURES = 128
 _MOST_MMA_BACKWARD_FEATURES = {2: 64, 4: 128}  # by the bytes of a number
 # The share of multiprocessors with work, by the same, below which the columns are faster.
 _LEAST_BUSY = {2: 0.95, 4: 0.7}
+_SPLIT_TIME = 0.7  # of a block whose two warpgroups split the steps, beside two that take them all
 # Channels must fill this much of their tiles, or the kernels would mostly gather padding.
 _LEAST_FILL = 5 / 8
 # With fewer products of tiles, loading the kernel and storing its gradient would dominate.
@@ -59,16 +60,21 @@ def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
     # warpgroup is faster alone, so few pixels are spread over all the multiprocessors.
     most = 4 if tiling.padded_features <= 128 else 2
     warpgroups = min(most, cdiv(tiling.parts * cdiv(pixels, ROWS), device.multiprocessors))
-    room = most // warpgroups if device.is_hopper else 1  # other cards lack the shared memory
-    splits = max(n for n in range(1, room + 1) if tiling.steps % n == 0)
+    splits = _forward_splits(tiling, warpgroups, device)
     pipeline = _pipeline(splits * tiling.padded_features, LINE, splits * warpgroups, device)
     # A block's pixels are then a patch that is 32 wide, or 16 for one warpgroup.
     return FusedForward(tiling, _products(device), pipeline, max(2 * warpgroups, 4), splits)
 
 
-def forward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
-    """A warpgroup walks the whole window, so nearly every multiprocessor must have one."""
-    share = _LEAST_BUSY[tiling.dtype.itemsize]
+def _forward_splits(tiling: Tiling, warpgroups: int, device: Device) -> int:
+    """More, or any where a block has two tiles of pixels, cost as much to add up as they save."""
+    return 2 if warpgroups == 1 and tiling.steps % 2 == 0 and device.is_hopper else 1
+
+
+def forward_pays(config: FusedForward, pixels: int, device: Device) -> bool:
+    """A block walks the whole window, so most multiprocessors must have one."""
+    tiling = config.tiling
+    share = _LEAST_BUSY[tiling.dtype.itemsize] * (_SPLIT_TIME if config.splits > 1 else 1)
     enough = tiling.parts * pixels * tiling.fill >= share * device.multiprocessors * ROWS
     return enough and tiling.fill >= _LEAST_FILL
 
@@ -125,6 +131,7 @@ def _pipeline(rows: int, vectors: int, warpgroups: int, device: Device) -> Pipel
     if not device.is_hopper:
         return ByThreads(rows, vectors, warpgroups, stages=2)
     # One tile is in use while two are on their way. More would take from the L1 cache, which only
-    # a warpgroup that is alone, and so quicker over a tile, can spare.
+    # a warpgroup that is alone, and so quicker over a tile, can spare. The largest leave it too
+    # little as it is.
     stages = 2 if rows > wgmma.MAX_COLUMNS else 3 if warpgroups > 1 else 4
     return ByTma(rows, vectors, warpgroups, stages)
