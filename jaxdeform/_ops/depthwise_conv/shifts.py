@@ -27,7 +27,8 @@ _FEWEST_READS = 3
 # With one vector of channels as the last axis, a pass keeps its taps in registers and its pixels in
 # the first cache. That repays the transposes from this many reads, and as many outputs.
 _FEWEST_TO_TRANSPOSE = 256
-_VECTOR, _REGISTERS = 8, 32
+_VECTOR = 8
+_MOST_SLICES_IN_REGISTERS = 32
 
 
 class _Axis(NamedTuple):
@@ -66,7 +67,7 @@ def _correlate(image: Array, taps: Array, *, axes: tuple[_Axis, ...]) -> Array:
         vectors = array.reshape(*array.shape[:-1], shape[-1] // _VECTOR, _VECTOR)
         return jnp.moveaxis(vectors, -2, place)
 
-    y = _add_slices(by_vector(image), by_vector(taps), axes, _REGISTERS)
+    y = _add_slices(by_vector(image), by_vector(taps), axes, _MOST_SLICES_IN_REGISTERS)
     return jnp.moveaxis(y, place, -2).reshape(shape)
 
 

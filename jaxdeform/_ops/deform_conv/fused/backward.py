@@ -182,7 +182,8 @@ def gradients(
             following = prefetch(i + 1)
             store_tile(i, cotangents, sums)
             pipeline.release(feed, i - 1)
-            return gradient, witness + sums[0] + sums[-1], following
+            witness += sums[0] + sums[-1]  # a dot of each row, which is NaN if its cotangent is
+            return gradient, witness, following
 
         def redo(n: Array, spoiled: Array) -> None:
             i, r, h, number = unravel(n, (count, 2, 2, tiling.width))

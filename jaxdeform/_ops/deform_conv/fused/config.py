@@ -6,6 +6,7 @@ import jax
 
 from jaxdeform._mosaic import outer_products, shared_memory, tiles, wgmma
 from jaxdeform._mosaic.products import Mma, Products, Wgmma
+from jaxdeform._mosaic.ptx import VECTOR_BYTES
 from jaxdeform._mosaic.tiles import LINE, ROWS
 from jaxdeform._ops.deform_conv.fused.backward import FusedBackward
 from jaxdeform._ops.deform_conv.fused.forward import FusedForward
@@ -22,13 +23,15 @@ _MOST_MMA_FEATURES = 128
 _MOST_MMA_BACKWARD_FEATURES = {2: 64, 4: 128}  # by the bytes of a number
 # The share of multiprocessors with work, by the same, below which the columns are faster.
 _LEAST_BUSY = {2: 0.95, 4: 0.7}
-_SPLIT_TIME = 0.7  # of a block whose two warpgroups split the steps, beside two that take them all
+# A block that splits its steps is sooner done, so it needs only this much of that share.
+_SPLIT_SHARE = 0.7
 # Channels must fill this much of their tiles, or the kernels would mostly gather padding.
 _LEAST_FILL = 5 / 8
 # With fewer products of tiles, loading the kernel and storing its gradient would dominate.
 _FEWEST_BACKWARD_PRODUCTS = 1024
 # Starting a backward block and storing its sums take about as long as this many tiles of pixels.
 _BLOCK_OVERHEAD_TILES = 4
+_LARGE_TILE_BYTES = 2**15
 
 
 def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Tiling | None:
@@ -44,7 +47,7 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
         or rest
         or features % (parts * width)
         or features > parts * (wgmma.MAX_COLUMNS if device.is_hopper else _MOST_MMA_FEATURES)
-        # The zeros between merged groups would pass one offset group's NaN to the others.
+        # The zeros between merged groups would pass one offset group's NaN to another's gradient.
         or (merged > 1 and depth % (merged * inputs))
     ):
         return None
@@ -63,18 +66,22 @@ def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
     splits = _forward_splits(tiling, warpgroups, device)
     pipeline = _pipeline(splits * tiling.padded_features, LINE, splits * warpgroups, device)
     # A block's pixels are then a patch that is 32 wide, or 16 for one warpgroup.
-    return FusedForward(tiling, _products(device), pipeline, max(2 * warpgroups, 4), splits)
+    patch_height = max(2 * warpgroups, 4)
+    return FusedForward(tiling, _products(device), pipeline, patch_height, splits)
 
 
 def _forward_splits(tiling: Tiling, warpgroups: int, device: Device) -> int:
-    """More, or any where a block has two tiles of pixels, cost as much to add up as they save."""
+    """Two, for a warpgroup that would be alone. More cost as much to add up as they save.
+
+    A stage then holds two tiles of the matrix, for which only Hopper is sure to have room.
+    """
     return 2 if warpgroups == 1 and tiling.steps % 2 == 0 and device.is_hopper else 1
 
 
 def forward_pays(config: FusedForward, pixels: int, device: Device) -> bool:
     """A block walks the whole window, so most multiprocessors must have one."""
     tiling = config.tiling
-    share = _LEAST_BUSY[tiling.dtype.itemsize] * (_SPLIT_TIME if config.splits > 1 else 1)
+    share = _LEAST_BUSY[tiling.dtype.itemsize] * (_SPLIT_SHARE if config.splits > 1 else 1)
     enough = tiling.parts * pixels * tiling.fill >= share * device.multiprocessors * ROWS
     return enough and tiling.fill >= _LEAST_FILL
 
@@ -131,7 +138,8 @@ def _pipeline(rows: int, vectors: int, warpgroups: int, device: Device) -> Pipel
     if not device.is_hopper:
         return ByThreads(rows, vectors, warpgroups, stages=2)
     # One tile is in use while two are on their way. More would take from the L1 cache, which only
-    # a warpgroup that is alone, and so quicker over a tile, can spare. The largest leave it too
-    # little as it is.
-    stages = 2 if rows > wgmma.MAX_COLUMNS else 3 if warpgroups > 1 else 4
+    # a warpgroup that is alone, and so quicker over a tile, can spare. Of the largest tiles, even
+    # a third takes too much.
+    is_large = rows * vectors * VECTOR_BYTES > _LARGE_TILE_BYTES
+    stages = 2 if is_large else 3 if warpgroups > 1 else 4
     return ByTma(rows, vectors, warpgroups, stages)

@@ -10,7 +10,7 @@ of the matrix. A warpgroup owns the sums of 64 of those pixels. It blends a step
 hands them to the tensor cores while it loads the next. A thread blends two vectors of two pixels.
 
 With few pixels, a warpgroup would be alone on its multiprocessor, which would idle two cycles in
-three. So several take the same pixels, and the steps in turn, as in a split-K product.
+three. So two take the same pixels, and the steps in turn, as in a split-K product.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ class FusedForward:
     products: Products
     pipeline: Pipeline
     patch_height: int
-    splits: int  # of the steps, among neighbouring warpgroups. It divides both counts.
+    splits: int  # of the steps, among neighbouring warpgroups, so a divisor of both
 
 
 def convolve(
