@@ -18,8 +18,8 @@ from benchmarks.torch_runtime import channels_first, channels_last
 # XLA's autotuner runs every cuDNN engine to its end, which takes minutes on larger windows, and on
 # dilated and 1-D ones. torch's tries the likeliest few, so it stands in for it there.
 _LARGEST_AUTOTUNED = 13
-_LARGEST_FAST_IN_CUDNN = 7  # it takes eight times as long over each product of a 13x13 window
-_MOST_SLICES = 13 * 13  # in one expression. More would take minutes to compile.
+# By the bytes of a number. Past these windows, cuDNN takes several times as long over each product.
+_LARGEST_FAST_IN_CUDNN = {2: 7, 4: 5}
 
 
 @dataclasses.dataclass
@@ -47,10 +47,10 @@ class Case(OpCase):
         if ordinary:
             tuned = self.size <= _LARGEST_AUTOTUNED
             others["XLA's convolution"] = Jax("peer", self.xla, "alone" if tuned else "never")
-        if self.size**self.rank > _MOST_SLICES:
-            others["shifted slices"] = Jax("peer", self.slices_by_row)
-        elif not ordinary or self.size > _LARGEST_FAST_IN_CUDNN:
+        if not ordinary:
             others["shifted slices"] = Jax("peer", functools.partial(self.slices, "float32"))
+        elif self.size > _LARGEST_FAST_IN_CUDNN[jnp.dtype(dtype).itemsize]:
+            others["shifted slices"] = Jax("peer", self.slices_by_row)
         if self.causal_silu and dtype != "float32":
             others["shifted slices, 16-bit"] = Jax("peer", functools.partial(self.slices, dtype))
         if installed("torch"):
@@ -100,7 +100,8 @@ class Case(OpCase):
         return (jax.nn.silu(y) if self.causal_silu else y).astype(x.dtype)
 
     def slices_by_row(self, x: Array, kernel: Array) -> Array:
-        """A loop over the rows of a 2-D window, with no stride or dilation."""
+        """For a large 2-D window, with no stride or dilation. As one expression, a 13x13 window
+        takes minutes to compile, and is slower than cuDNN."""
         padded = jnp.pad(x.astype(jnp.float32), [(0, 0), self.padding, self.padding, (0, 0)])
         _, height, width, _ = x.shape
 
