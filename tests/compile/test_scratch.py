@@ -1,6 +1,7 @@
 """The scratch of the XLA path's gradient on a card that has no kernels."""
 
 import functools
+import math
 import re
 
 import pytest
@@ -21,6 +22,7 @@ def test_scratch_grows_only_with_the_inputs_and_outputs(name):
 
 def test_a_step_of_roi_align_is_a_few_kernels_that_add_in_place():
     programs, output = box_head("float32", "xla", functools.partial(on_card, "T4"))
+    halvings = math.prod(output.shape[1:-1]).bit_length()
     for program, loops in zip(programs, (4, 8), strict=True):
         assert program.memory_analysis().temp_size_in_bytes < 2 * 4 * output.size
         text = program.as_text()
@@ -30,4 +32,5 @@ def test_a_step_of_roi_align_is_a_few_kernels_that_add_in_place():
             body = text.split(f"\n{name} ")[1].split("\n}")[0]
             kernels = re.findall(r"%(\S+) = (.*?) (?:fusion|copy)\(", body)
             (with_channels,) = [kernel for kernel, result in kernels if ",256]" in result]
-            assert "scatter" in with_channels and len(kernels) < 25
+            assert "scatter" in with_channels
+            assert len(kernels) < halvings + 15  # JAX 0.12 gives each halving of the search its own
