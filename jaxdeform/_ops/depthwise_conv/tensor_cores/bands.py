@@ -20,16 +20,7 @@ from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region, Tile, transpose
-from jaxdeform._shapes.indexing import (
-    Index,
-    Shape,
-    cdiv,
-    ravel,
-    split_index,
-    total,
-    unravel,
-    within,
-)
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, total, unravel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +35,14 @@ class Bands:
         return shared_memory.array(math.prod(self._shape), dtype, 2)
 
     def fill(self, kernel: Region, flipped: bool) -> None:
-        """Pair `k` of a row is its taps `k - 1` and `k`, with zeros past either end."""
+        """Pair `k` of a row is its taps `k - 2` and `k - 1`, so its first and last are zeros."""
         channels, rows, pairs = self._shape
 
         def move(i: Index, _: None) -> None:
             number = i * WARPGROUP + registers.thread_index()
             row, pair, vector = unravel(number, (rows, pairs, channels // SIDE))
-            tap = (rows - 1 - row, self.size[1] - pair) if flipped else (row, pair)
-            view = kernel.view(SIDE, (0, tap[0], tap[1] - 1, vector * SIDE))
+            tap = (rows - 1 - row, self.size[1] - pair) if flipped else (row, pair - 2)
+            view = kernel.view(SIDE, (0, *tap, vector * SIDE))
             taps = [view.read((0, 0)), view.read((0, 1))]
             for k, values in enumerate(transpose(taps[::-1] if flipped else taps)):
                 index = ravel((vector * SIDE + k, row, pair), self._shape)
@@ -59,23 +50,17 @@ class Bands:
 
         unrolled(cdiv(rows * pairs * channels // SIDE, WARPGROUP), move, None, unroll=4)
 
-    def load(self, channel: Array, row: Index, reach: int) -> list[Array]:
-        """Each `band[d]`, transposed. A lane's pairs lie 8 taps apart, and it loads no others."""
-        diagonal = mma.column() - mma.row()
-        late = diagonal < -1  # whose pair in `band[0]` lies before the window
-        tap, zero = jnp.where(late, diagonal + SIDE, diagonal), registers.zeros(2, self.ref.dtype)
-        pairs = [self.pair(channel, row, tap, d) for d in range(0, self._shape[2], SIDE)]
-        pairs = [zero, *pairs, zero]
-        return [registers.where(late, pairs[d], pairs[d + 1]) for d in range(reach)]
+    def find(self, channel: Array, row: Index, tap: Array) -> Array:
+        """The index of a `tap` and the next. Far off the window, it is that of a row's zeros."""
+        return ravel((channel, row, jnp.clip(tap + 2, 0, self._shape[2] - 1)), self._shape)
 
-    def pair(self, channel: Array, row: Index, tap: Array, offset: int = 0) -> Array:
-        """Tap `tap + offset` and the next."""
-        index, exists = ravel((channel, row, tap), self._shape), tap + (offset + 1)
-        return shared_memory.load(self.ref, index, within(exists, self._shape[2]), offset + 1)
+    def load(self, index: Array, down: int = 0) -> Array:
+        """The pair that is so many rows `down` from one that was found."""
+        return shared_memory.load(self.ref, index, registers.always(), down * self._shape[2])
 
     @property
     def _shape(self) -> Shape:
-        return self.channels, self.size[0], self.size[1] + 1
+        return self.channels, self.size[0], self.size[1] + 3
 
 
 def correlate(
@@ -88,18 +73,26 @@ def correlate(
     """Calls `finish(row, sums)` once the plane is read. The last call for a row counts."""
     tile, reach = plane.planes.tile, plane.planes.reach
 
-    def add_row(row: Index, state: tuple[list[Any], list[Chunk]]) -> Any:
-        rows, sums = [*state[0], plane.load(row + (tile.rows - 1))], state[1]
-        band = bands.load(channel, row, reach)
-        for i, d in enumerate(range(0, reach, 2)):
-            pairs = zip(sums, rows, strict=True)
-            sums = [mma.multiply(own, chunks[i], band[d : d + 2]) for own, chunks in pairs]
-        return rows[1:], sums
+    # A strip's worth of the window's rows is unrolled. After it each row of sources is back in the
+    # registers that it began in, and within it addresses differ by constants.
+    def add_rows(strip: Index, count: int, state: tuple[list[Any], list[Chunk]]) -> Any:
+        (rows, sums), below = state, plane.below(strip)
+        taps = (d * SIDE + mma.column() - mma.row() for d in range(reach))  # of `band[d].T`
+        indices = [bands.find(channel, strip * tile.rows, tap) for tap in taps]
+        for row in range(count):
+            rows = [*rows, below.load(row + tile.rows - 1)]
+            band = [bands.load(index, row) for index in indices]
+            for i, d in enumerate(range(0, reach, 2)):
+                pairs = zip(sums, rows, strict=True)
+                sums = [mma.multiply(own, chunks[i], band[d : d + 2]) for own, chunks in pairs]
+            rows = rows[1:]
+        return rows, sums
 
     rows = [plane.load(row) for row in range(tile.rows - 1)]
     sums: list[Chunk] = [[registers.zeros(2)] * 2] * tile.rows
-    # After as many steps as a strip has rows, each row is back in the registers that it began in.
-    _, sums = unrolled(bands.size[0], add_row, (rows, sums), tile.rows)
+    whole, rest = divmod(bands.size[0], tile.rows)
+    state = unrolled(whole, lambda i, state: add_rows(i, tile.rows, state), (rows, sums))
+    _, sums = add_rows(whole, rest, state)
     warp.sync()
     for row, values in enumerate(sums):
         finish(row, values)
@@ -125,7 +118,7 @@ def _by_taps(source: Region, tile: Tile, bands: Bands, channel: Array, row: Arra
 
     def add_tap(i: Array, sums: Chunk) -> Chunk:
         down, across = split_index(i + registers.zeros(dtype=jnp.int32), bands.size[1])
-        tap = registers.unpack(registers.widen(bands.pair(channel, down, across)))[0]
+        tap = registers.unpack(registers.widen(bands.load(bands.find(channel, down, across))))[0]
 
         def pixels(half: int) -> Array:
             image, top, left = tile.strip_start(half * SIDE + mma.row())

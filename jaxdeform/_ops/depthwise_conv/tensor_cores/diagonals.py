@@ -41,10 +41,10 @@ def tap_gradients(
         probe = mma.multiply(probe, halves, [registers.zeros(2, halves[0].dtype)])
     spoilt = any_not_finite(probe)
 
-    def add_rows(first: Index, count: int, rows: list[Any]) -> list[Any]:
-        parts = []
+    def add_rows(strip: Index, count: int, rows: list[Any]) -> list[Any]:
+        parts, first, below = [], strip * tile.rows, sources.below(strip)
         for row in range(count):
-            rows = [*rows, sources.load_columns(first + (row + tile.rows - 1))]
+            rows = [*rows, below.load_columns(row + tile.rows - 1)]
             parts += _diagonals(_products(rows, own)[: sources.planes.reach], width)
             rows = rows[1:]
         for i in range(0, len(parts), _QUAD):
@@ -56,8 +56,8 @@ def tap_gradients(
 
     rows = [sources.load_columns(row) for row in range(tile.rows - 1)]
     whole, rest = divmod(height, tile.rows)
-    rows = unrolled(whole, lambda i, rows: add_rows(i * tile.rows, tile.rows, rows), rows)
-    add_rows(whole * tile.rows, rest, rows)
+    rows = unrolled(whole, lambda i, rows: add_rows(i, tile.rows, rows), rows)
+    add_rows(whole, rest, rows)
 
     def redo(i: Array, _: None) -> None:
         tap = i * WARP + warp.lane()

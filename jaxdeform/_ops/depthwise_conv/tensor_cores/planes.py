@@ -88,6 +88,10 @@ class Planes:
         return self.tile.strips[2] + self.reach - 1
 
     @property
+    def strip_pitch(self) -> int:
+        return _staggered(self.tile.rows * self.chunks, self.tile.strips[1:])
+
+    @property
     def passes(self) -> int:
         """In each, a thread moves 8 channels of a chunk's pixels."""
         return self._passes(self.rows, self.chunks)
@@ -130,7 +134,7 @@ class Planes:
     def plane(self, channel: Array) -> "Plane":
         def start(strip: Array) -> Array:
             image, down, across = unravel(strip, self.tile.strips)
-            return self._index(channel, image, 0, across) + down * self._strip_pitch
+            return self._index(channel, image, 0, across) + down * self.strip_pitch
 
         lane = warp.lane()
         return Plane(
@@ -145,7 +149,7 @@ class Planes:
         """Rows past a strip's end are the next strips', or the halo's."""
         rows = self.tile.rows
         strip = row // rows if isinstance(row, int) else split_index(row, rows)[0]
-        return row * self.chunks + strip * (self._strip_pitch - rows * self.chunks)
+        return row * self.chunks + strip * (self.strip_pitch - rows * self.chunks)
 
     def _passes(self, rows: int, chunks: int) -> int:
         return cdiv(self.tile.shape[0] * rows * chunks * self.tile.channels // SIDE, WARPGROUP)
@@ -162,10 +166,6 @@ class Planes:
         skew = (channel >> 3) * (SIDE * SIDE // self.tile.channels)
         plane = channel * self._plane_pitch + skew
         return plane + image * self._image_pitch + self.row_offset(row) + chunk
-
-    @property
-    def _strip_pitch(self) -> int:
-        return _staggered(self.tile.rows * self.chunks, self.tile.strips[1:])
 
     @property
     def _image_pitch(self) -> int:
@@ -186,13 +186,20 @@ class Plane:
     second: Array  # 1 in the lanes of each repeat, which may so load the next chunk
     own: Sequence[Array]  # for this lane's row of each half
 
-    def load(self, row: Index) -> list[list[Array]]:
+    def below(self, strips: Index) -> "Plane":
+        """For `load` and `load_columns`, so many strips further down."""
+        offset = strips * self.planes.strip_pitch
+        return dataclasses.replace(
+            self, straight=self.straight + offset, transposed=self.transposed + offset
+        )
+
+    def load(self, row: int) -> list[list[Array]]:
         """The chunks within a row's reach, two to a product."""
         index, reach = self.straight + self.planes.row_offset(row), self.planes.reach
         counts = {first: 2 * min(2, reach - first) for first in range(0, reach, 2)}
         return [mma.load(self.planes.ref, index + first, n) for first, n in counts.items()]
 
-    def load_columns(self, row: Index) -> list[list[Array]]:
+    def load_columns(self, row: int) -> list[list[Array]]:
         """The same, with each two transposed. A chunk that is left over is paired with itself."""
         index, reach = self.transposed + self.planes.row_offset(row), self.planes.reach
         chunks = [d + self.second if d + 1 < reach else d for d in range(0, reach, 2)]
