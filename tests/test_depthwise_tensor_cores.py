@@ -35,9 +35,9 @@ from tests.test_depthwise_activation import Activated
 from tests.test_depthwise_conv import Depthwise
 
 
-def tiled(case, tile, splits=2):
+def tiled(case, tile, splits=2, warpgroups=1):
     """The op with this tile, on so few blocks that each takes several."""
-    plan = Plan(tile, splits, Residency(1, 3), batch=3)
+    plan = Plan(tile, splits, Residency(1, 3, warpgroups), batch=3, prefetch=splits > 1)
     return case.function(changed(case.function(None), case.arrays(), forward=plan, backward=plan))
 
 
@@ -50,8 +50,13 @@ def config(case, device=H100):
     return selected(case.function(None), {n: Spec(s, case.dtype) for n, s in types.items()}, device)
 
 
-def test_matches_the_loop(kernels):
-    check_tiled(Depthwise((1, 5, 35, 8), (2, 7), 1, dtype=bf16), Tile(8, (1, 8, 2), 1))
+both_blocks = pytest.mark.parametrize("warpgroups", [1, 2])
+
+
+@both_blocks
+def test_matches_the_loop(warpgroups, kernels):
+    case = Depthwise((1, 5, 35, 8), (2, 7), 1, dtype=bf16)
+    check_tiled(case, Tile(8, (1, 8, 2), 1), 2, warpgroups)
 
 
 SQUARE = Tile(8, (1, 4, 4), 5)
@@ -71,9 +76,10 @@ SMALL = {
 
 
 @pytest.mark.thorough
+@both_blocks
 @cases(SMALL)
-def test_more_shapes_match_the_loop(case, kernels):
-    check_tiled(*case)
+def test_more_shapes_match_the_loop(case, warpgroups, kernels):
+    check_tiled(*case, 2, warpgroups)
 
 
 @st.composite
@@ -94,14 +100,14 @@ tiles = st.builds(Tile, st.just(8), st.sampled_from(STRIPS), st.integers(1, 7))
 
 @pytest.mark.thorough
 @hypothesis.settings(max_examples=15)
-@hypothesis.given(convs(), tiles, st.integers(1, 3))
-def test_any_geometry_matches_the_loop(kernels, case, tile, splits):
-    check_tiled(case, tile, splits)
+@hypothesis.given(convs(), tiles, st.integers(1, 3), st.integers(1, 2))
+def test_any_geometry_matches_the_loop(kernels, case, tile, splits, warpgroups):
+    check_tiled(case, tile, splits, warpgroups)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", [Depthwise, Activated])
-def test_what_is_not_finite_reaches_only_its_own_windows(kind, kernels):
+@pytest.mark.parametrize(("kind", "warpgroups"), [(Depthwise, 1), (Depthwise, 2), (Activated, 1)])
+def test_what_is_not_finite_reaches_only_its_own_windows(kind, warpgroups, kernels):
     """Not what the zeros of a band, or those around a tile's sources, would add."""
     case = kind((2, 20, 21, 8), (5, 7), 1, dtype=f16)
     arrays = case.arrays()
@@ -109,7 +115,7 @@ def test_what_is_not_finite_reaches_only_its_own_windows(kind, kernels):
     for channel, value in enumerate([np.inf, -np.inf, np.nan]):
         arrays["x"][0, 0, 1, channel] = arrays["x"][1, 17, 16, channel + 1] = value
         cotangent[1, 8, 9 + channel, channel + 4] = value
-    got = with_gradients(tiled(case, Tile(8, (1, 8, 2), 2)))(arrays, cotangent)
+    got = with_gradients(tiled(case, Tile(8, (1, 8, 2), 2), 2, warpgroups))(arrays, cotangent)
     with np.errstate(all="ignore"):
         want = case.oracle()(wide(arrays), wide(cotangent))
     assert kind is Activated or 0 < np.isfinite(want[1]["kernel"][..., 0]).mean() < 1

@@ -29,6 +29,7 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 class Residency:
     blocks: int  # that share a multiprocessor
     multiprocessors: int
+    warpgroups: int = 1  # of a block, which has several only if it is alone
 
 
 def run(
@@ -98,12 +99,17 @@ def run_resident(
     scratch: Sequence[Any],
     residency: Residency,
 ) -> Any:
-    """Calls `body(block, *inputs, outputs, *scratch)` in blocks of one warpgroup, so many at once.
+    """`run_blocks`, with so many blocks at once on a multiprocessor.
 
     Mosaic lets ptxas use all the registers that one block could have, and in a long kernel it does.
     So the blocks that are to share a multiprocessor are launched as one, each with its own barrier
     and `shared_memory.array`s, and loop over the grid.
     """
+    if (warpgroups := residency.warpgroups) > 1:
+        assert residency.blocks == 1
+        return run_blocks(
+            body, inputs, outputs, blocks=blocks, warpgroups=warpgroups, scratch=scratch
+        )
     launched = min(blocks, residency.multiprocessors)
     stride = launched * residency.blocks
 
@@ -112,7 +118,8 @@ def run_resident(
         first, own = warpgroup * launched + block, refs[-len(scratch) :]
 
         def run_next(i: Array, _: None) -> None:
-            body(first + i * stride, *refs[: -len(scratch)], *(ref.at[warpgroup] for ref in own))
+            shared = (ref.at[warpgroup] for ref in own)
+            body(first + i * stride, 0, *refs[: -len(scratch)], *shared)
             shared_memory.barrier()
 
         loop(lax.div(blocks + stride - 1 - first, stride), run_next, None)

@@ -18,8 +18,8 @@ from jaxdeform._mosaic import mma, registers, shared_memory, warp
 from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
-from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region, Tile, transpose
+from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, total, unravel
 
 
@@ -34,13 +34,12 @@ class Bands:
     def array(self, dtype: DTypeLike) -> Any:
         return shared_memory.array(math.prod(self._shape), dtype, 2)
 
-    def fill(self, kernel: Region, flipped: bool) -> None:
+    def fill(self, threads: Threads, kernel: Region, flipped: bool) -> None:
         """Pair `k` of a row is its taps `k - 2` and `k - 1`, so its first and last are zeros."""
         channels, rows, pairs = self._shape
 
         def move(i: Index, _: None) -> None:
-            number = i * WARPGROUP + registers.thread_index()
-            row, pair, vector = unravel(number, (rows, pairs, channels // SIDE))
+            row, pair, vector = unravel(threads.item(i), (rows, pairs, channels // SIDE))
             tap = (rows - 1 - row, self.size[1] - pair) if flipped else (row, pair - 2)
             view = kernel.view(SIDE, (0, *tap, vector * SIDE))
             taps = [view.read((0, 0)), view.read((0, 1))]
@@ -48,7 +47,7 @@ class Bands:
                 index = ravel((vector * SIDE + k, row, pair), self._shape)
                 shared_memory.store(self.ref, index, values, row < rows)
 
-        unrolled(cdiv(rows * pairs * channels // SIDE, WARPGROUP), move, None, unroll=4)
+        unrolled(cdiv(rows * pairs * channels // SIDE, threads.count), move, None, unroll=4)
 
     def find(self, channel: Array, row: Index, tap: Array) -> Array:
         """The index of a `tap` and the next. Far off the window, it is that of a row's zeros."""

@@ -18,6 +18,10 @@ from jaxdeform._shapes.indexing import Shape, cdiv, even_part
 
 # How much faster tensor cores must promise to be. Their kernel takes longer to compile.
 _MARGIN = 1.15
+# The part of the `_floor` that a block spends waiting, when no other runs beside it.
+_EXPOSED = 0.2
+# Up to so many times the `_floor`, a pass keeps the memory busy.
+_NEAR_FLOOR = 1.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +43,12 @@ def select(work: Work, device: Device) -> Plan | None:
     """The fastest plan, unless tiles in registers would do nearly as well."""
     cycles = {plan: _cycles(work, plan, device) for plan in _plans(work, device)}
     best = min(cycles, key=cycles.__getitem__, default=None)
-    # No plan beats the memory's bandwidth, of about 11 bytes a cycle for each multiprocessor.
-    floor = 0.18 * (1 + work.targets + work.taps) * math.prod(work.shape) / device.multiprocessors
-    wins = best and max(cycles[best], floor) * _MARGIN < _cycles_in_registers(work, device)
-    return best if wins else None
+    floor = _floor(work, device)
+    if not best or max(cycles[best], floor) * _MARGIN >= _cycles_in_registers(work, device):
+        return None
+    # Many blocks on a busy memory turn the L2 cache over, and lose what they fetched early.
+    prefetch = best.residency.blocks == 1 or cycles[best] > _NEAR_FLOOR * floor
+    return dataclasses.replace(best, prefetch=prefetch)
 
 
 def _plans(work: Work, device: Device) -> Iterator[Plan]:
@@ -63,7 +69,9 @@ def _plans(work: Work, device: Device) -> Iterator[Plan]:
         for blocks in range(1, min(most, fit) + 1):
             splits = min(math.prod(tiles), max(1, blocks * device.multiprocessors // groups))
             batch = min(12 // blocks, 6)  # a pass in flight takes 32 registers
-            yield Plan(tile, splits, grid.Residency(blocks, device.multiprocessors), batch)
+            # One warp alone on a scheduler would leave it idle at every wait.
+            residency = grid.Residency(blocks, device.multiprocessors, 2 if blocks == 1 else 1)
+            yield Plan(tile, splits, residency, batch)
 
 
 def _cycles(work: Work, plan: Plan, device: Device) -> float:
@@ -89,9 +97,14 @@ def _cycles(work: Work, plan: Plan, device: Device) -> float:
     each += (1.5 * work.targets + 2.2 * work.taps) * products
     # What one block does in turn, other blocks cannot hide.
     in_turn = cdiv(plan.splits * groups, blocks * device.multiprocessors) * cdiv(tiles, plan.splits)
-    busy = cdiv(tiles * groups, device.multiprocessors) * each + 100 * in_turn * results * channels
-    busy *= 1.25 if blocks == 1 else 1  # with no other block to run while it waits for memory
-    return 3500 + busy
+    busy = cdiv(tiles * groups, device.multiprocessors) * each
+    busy += 100 * in_turn * results * channels / plan.residency.warpgroups
+    return 3500 + busy + (blocks == 1) * _EXPOSED * _floor(work, device)
+
+
+def _floor(work: Work, device: Device) -> float:
+    """No plan beats the memory's bandwidth, of about 11 bytes a cycle for each multiprocessor."""
+    return 0.18 * (1 + work.targets + work.taps) * math.prod(work.shape) / device.multiprocessors
 
 
 def _cycles_in_registers(work: Work, device: Device) -> float:

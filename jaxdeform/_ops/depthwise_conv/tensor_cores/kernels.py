@@ -7,7 +7,10 @@
 A block owns a few channels of one split of the tiles. It transposes a tile of sources, with its
 halo, into `planes` in shared memory. A warp then takes a channel at a time, multiplies it by the
 window's `bands`, and leaves the targets in the sources' place, for the block to transpose back.
-Other blocks hide the wait for memory.
+
+Blocks that share a multiprocessor hide each other's waits for memory. But a block moves only its
+own channels of a pixel, so narrow ones make many requests. Where those are the limit, one block of
+two warpgroups has all of the shared memory, and so twice the channels.
 
 In the backward pass the sources are `dy` and the window is flipped. The gradient to the kernel,
 in `diagonals`, pairs those same sources with `x`, which lies where the targets do. So `dy` is read
@@ -25,13 +28,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp
+from jaxdeform._mosaic import grid, memory, registers
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.tensor_cores import bands, diagonals, planes
 from jaxdeform._ops.depthwise_conv.tensor_cores.bands import Bands
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Planes, Region, Tile
+from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
 from jaxdeform._shapes.indexing import Index, Shape, split_index, unravel
 from jaxdeform._shapes.window import Window
 
@@ -42,6 +46,7 @@ class Plan:
     splits: int  # the most that the tiles are dealt into
     residency: grid.Residency
     batch: int  # the passes that a thread loads before it waits for any
+    prefetch: bool = True  # whether the next tile is brought into the L2 cache meanwhile
 
 
 def correlate(
@@ -96,11 +101,14 @@ def _run(
     splits = min(plan.splits, math.prod(tiles))
 
     def depthwise_on_tensor_cores(
-        block: Array, source: Ref, kernel: Ref, other: Ref, epilogue: Any, out: Any, *shared: Ref
+        block: Array, warpgroup: Index, refs: Any, out: Any, *shared: Ref
     ) -> None:
+        source, kernel, other, epilogue = refs
+        threads = Threads(plan.residency.warpgroups, warpgroup)
         split, group = split_index(block, groups)
         first = group * tile.channels
-        sources, others = Planes(tile, size, shared[0]), Planes(tile, ref=shared[-1])
+        sources = Planes(tile, size, shared[0], threads)
+        others = Planes(tile, (1, 1), shared[-1], threads)
         taps = Bands(tile.channels, size, None if kernel is None else shared[1])
 
         def regions(i: Index) -> tuple[Region, Region]:
@@ -114,8 +122,12 @@ def _run(
             pairs = zip((sources, others), regions(i), strict=True)
             return [(into, region) for into, region in pairs if region.ref is not None]
 
+        def prefetch(i: Index) -> None:
+            if plan.prefetch:
+                planes.prefetch(inputs(i))
+
         def run_channel(i: Array, halo: Region, own: Region, k: Array, _: None) -> None:
-            channel = k * warp.IN_A_WARPGROUP + warp.index()
+            channel = threads.warp_item(k)
             plane, beside, bias = sources.plane(channel), others.plane(channel), None
             if epilogue and epilogue.bias is not None:
                 bias = registers.pack([memory.load(epilogue.bias, first + channel)] * 2)
@@ -140,18 +152,18 @@ def _run(
         def run_tile(i: Array, _: None) -> None:
             halo, own = regions(i)
             planes.fill(inputs(i), plan.batch)
-            planes.prefetch(inputs(i + 1))
-            shared_memory.barrier()
-            count = split_index(jnp.minimum(channels - first, tile.channels), warp.IN_A_WARPGROUP)
+            prefetch(i + 1)
+            threads.barrier()
+            count = split_index(jnp.minimum(channels - first, tile.channels), threads.warps)
             loop(count[0], functools.partial(run_channel, i, halo, own), None)
             if "targets" in out:
-                shared_memory.barrier()
+                threads.barrier()
                 sources.drain(own._replace(ref=out["targets"]))
-            shared_memory.barrier()
+            threads.barrier()
 
         if kernel is not None:
-            planes.prefetch(inputs(0))
-            taps.fill(Region(kernel, 0, 0, 0, first), flipped=transposed)
+            prefetch(0)
+            taps.fill(threads, Region(kernel, 0, 0, 0, first), flipped=transposed)
         loop(split_index(math.prod(tiles) + splits - 1 - split, splits)[0], run_tile, None)
 
     out = {}
@@ -163,7 +175,7 @@ def _run(
     source, other = jax.tree.map(lambda a: a.reshape(in_2d(a.shape)), (source, other))
     return grid.run_resident(
         depthwise_on_tensor_cores,
-        (source, kernel, other, epilogue),
+        [(source, kernel, other, epilogue)],
         out,
         blocks=splits * groups,
         scratch=scratch(tile, size, source.dtype, kernel is not None, other is not None),

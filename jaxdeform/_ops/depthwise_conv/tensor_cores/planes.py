@@ -19,8 +19,8 @@ from jaxdeform._mosaic import mma, registers, shared_memory, warp
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
-from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.sliding import Progression
+from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
 from jaxdeform._ops.depthwise_conv.view import View
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, even_part, split_index, unravel
 
@@ -73,6 +73,7 @@ class Planes:
     tile: Tile
     size: Shape = (1, 1)
     ref: Ref = None
+    threads: Threads = dataclasses.field(default_factory=Threads)
 
     @property
     def reach(self) -> int:
@@ -152,12 +153,13 @@ class Planes:
         return row * self.chunks + strip * (self.strip_pitch - rows * self.chunks)
 
     def _passes(self, rows: int, chunks: int) -> int:
-        return cdiv(self.tile.shape[0] * rows * chunks * self.tile.channels // SIDE, WARPGROUP)
+        items = self.tile.shape[0] * rows * chunks * self.tile.channels // SIDE
+        return cdiv(items, self.threads.count)
 
     def _item(self, rows: int, chunks: int, number: Index) -> tuple[Sequence[Array], Array, Array]:
         """A thread's place in a pass, its index, and whether it has one."""
         shape = self.tile.shape[0], rows, chunks, self.tile.channels // SIDE
-        image, row, chunk, vector = unravel(number * WARPGROUP + registers.thread_index(), shape)
+        image, row, chunk, vector = unravel(self.threads.item(number), shape)
         index = self._index(vector * SIDE, image, row, chunk)
         return (image, row, chunk * SIDE, vector * SIDE), index, image < shape[0]
 

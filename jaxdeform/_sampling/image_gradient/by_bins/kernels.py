@@ -61,7 +61,7 @@ def sum_by_bins(
             config, sampler, layout, lists, points, cotangent, number, vector, sums, buckets
         )
 
-    def sum_extra_parts(block: Array, inputs: Any, out: Ref, *scratch: Ref) -> None:
+    def sum_extra_parts(block: Array, _: int, inputs: Any, out: Ref, *scratch: Ref) -> None:
         part, vector = _item_and_vector(subwarp, block)
         own = new_block(inputs[0].owner(part), vector, inputs, scratch)
 
@@ -73,7 +73,9 @@ def sum_by_bins(
 
         when(warp.reduce_max(own.number) >= 0, sum_part)
 
-    def sum_bins(block: Array, inputs: Any, parts: Ref, out: list[Ref], *scratch: Ref) -> None:
+    def sum_bins(
+        block: Array, _: int, inputs: Any, parts: Ref, out: list[Ref], *scratch: Ref
+    ) -> None:
         own = new_block(*_item_and_vector(subwarp, block), inputs, scratch)
         bin, (tile, image, group) = own.lists.bin(own.number), own.place
         in_flight = config.parts_in_flight
