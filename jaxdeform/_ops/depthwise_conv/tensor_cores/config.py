@@ -21,7 +21,7 @@ _MARGIN = 1.15
 # The part of the `_floor` that a block spends waiting, when no other runs beside it.
 _EXPOSED = 0.2
 # Up to so many times the `_floor`, a pass keeps the memory busy.
-_NEAR_FLOOR = 1.25
+_NEAR_FLOOR = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
