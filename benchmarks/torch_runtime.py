@@ -42,9 +42,11 @@ def warm_up(run: Callable[[], Any]) -> None:
 
 
 def wait(_: Any = None) -> None:
+    """For torch's stream alone. CUDA refuses to wait for all while XLA's autotuner records one."""
     import torch
 
-    getattr(torch, device()).synchronize()
+    if device() == "cuda":
+        torch.cuda.current_stream().synchronize()
 
 
 def as_pass(launch: Callable[[], Any], burst: int = 1) -> Pass:

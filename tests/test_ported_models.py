@@ -1,5 +1,6 @@
 """What `convert.load` fills gives what its PyTorch original gives, on random weights."""
 
+import inspect
 import pathlib
 import re
 
@@ -246,14 +247,14 @@ def test_a_mask_that_is_true_for_padding(name):
     model = loaded(abstract(jd.nnx.DeformAttention, 8, 8, 2, 2, 3), original)
     x, padding = normal(0, (2, 30, 8)), normal(1, (2, 30)) > 0.5
     points = abs(normal(2, (2, 30, 2, 2), scale=0.5))
-    shapes = {"spatial_shapes": torch.tensor(LEVELS)} if name == "OneFormer" else {}
+    shapes = {"spatial_shapes": torch.tensor(LEVELS), "spatial_shapes_list": LEVELS}
+    taken = inspect.signature(original.forward).parameters  # which differ by model and version
     want, _ = original(
         torch.tensor(wide(x)),
         torch.tensor(padding),
         encoder_hidden_states=torch.tensor(wide(x)),
         reference_points=torch.tensor(wide(points)),
-        spatial_shapes_list=LEVELS,
-        **shapes,
+        **{key: value for key, value in shapes.items() if key in taken},
     )
     assert_close(model(x, points, x, LEVELS, ~padding), want.detach().numpy(), 1e-5)
 
