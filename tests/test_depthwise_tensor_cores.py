@@ -202,6 +202,16 @@ def test_what_stays_in_registers(change):
     assert found.forward is found.backward is None
 
 
+def test_a_large_window_takes_one_block_of_two_warpgroups():
+    plan = config(Depthwise((24, 64, 64, 96), (27, 27), 1, dtype=bf16)).forward
+    assert (plan.residency.blocks, plan.residency.warpgroups) == (1, 2) and plan.prefetch
+
+
+def test_a_pass_that_is_bound_by_memory_takes_several_blocks_and_no_prefetch():
+    plan = config(Depthwise((64, 2048, 768), (33,), 1, dtype=bf16)).forward
+    assert plan.residency.blocks > 1 and plan.residency.warpgroups == 1 and not plan.prefetch
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("device", [A100, L4, H100, B200], ids=str)
 @pytest.mark.parametrize("size", [9, 13, 21, 31])
