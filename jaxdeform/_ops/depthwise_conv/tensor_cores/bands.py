@@ -72,8 +72,6 @@ def correlate(
     """Calls `finish(row, sums)` once the plane is read. The last call for a row counts."""
     tile, reach = plane.planes.tile, plane.planes.reach
 
-    # A strip's worth of the window's rows is unrolled. After it each row of sources is back in the
-    # registers that it began in, and within it addresses differ by constants.
     def add_rows(strip: Index, count: int, state: tuple[list[Any], list[Chunk]]) -> Any:
         (rows, sums), below = state, plane.below(strip)
         taps = (d * SIDE + mma.column() - mma.row() for d in range(reach))  # of `band[d].T`
@@ -89,9 +87,7 @@ def correlate(
 
     rows = [plane.load(row) for row in range(tile.rows - 1)]
     sums: list[Chunk] = [[registers.zeros(2)] * 2] * tile.rows
-    whole, rest = divmod(bands.size[0], tile.rows)
-    state = unrolled(whole, lambda i, state: add_rows(i, tile.rows, state), (rows, sums))
-    _, sums = add_rows(whole, rest, state)
+    _, sums = plane.planes.down_window(add_rows, (rows, sums))
     warp.sync()
     for row, values in enumerate(sums):
         finish(row, values)

@@ -20,8 +20,6 @@ from jaxdeform._shapes.indexing import Shape, cdiv, even_part
 _MARGIN = 1.15
 # The part of the `_floor` that a block spends waiting, when no other runs beside it.
 _EXPOSED = 0.2
-# Up to so many times the `_floor`, a pass keeps the memory busy.
-_NEAR_FLOOR = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ def select(work: Work, device: Device) -> Plan | None:
     if not best or max(cycles[best], floor) * _MARGIN >= _cycles_in_registers(work, device):
         return None
     # Many blocks on a busy memory turn the L2 cache over, and lose what they fetched early.
-    prefetch = best.residency.blocks == 1 or cycles[best] > _NEAR_FLOOR * floor
+    prefetch = best.residency.blocks == 1 or cycles[best] > floor
     return dataclasses.replace(best, prefetch=prefetch)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import mma, registers, warp
-from jaxdeform._mosaic.loops import loop, unrolled
+from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._ops.depthwise_conv.tensor_cores.bands import any_not_finite
@@ -55,9 +55,7 @@ def tap_gradients(
         return rows
 
     rows = [sources.load_columns(row) for row in range(tile.rows - 1)]
-    whole, rest = divmod(height, tile.rows)
-    rows = unrolled(whole, lambda i, rows: add_rows(i, tile.rows, rows), rows)
-    add_rows(whole, rest, rows)
+    sources.planes.down_window(add_rows, rows)
 
     def redo(i: Array, _: None) -> None:
         tap = i * WARP + warp.lane()

@@ -8,8 +8,8 @@ warp has loaded for one row of the window is what the strips' next row needs for
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,6 +26,7 @@ from jaxdeform._shapes.indexing import Index, Shape, cdiv, even_part, split_inde
 
 STRIPS = 2 * SIDE
 Chunk = Sequence[Array]  # one of each strip: the fragments of the upper half and of the lower
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +146,16 @@ class Planes:
             second=(lane >> 3) & 1,
             own=[start(half * SIDE + mma.row()) for half in (0, 1)],
         )
+
+    def down_window(self, add_rows: Callable[[Index, int, T], T], state: T) -> T:
+        """Takes the window's rows a strip's worth at a time: `add_rows(strip, count, state)`.
+
+        After so many, each row of sources is back in the registers that it began in. Among them,
+        addresses differ by constants.
+        """
+        whole, rest = divmod(self.size[0], self.tile.rows)
+        state = unrolled(whole, lambda i, state: add_rows(i, self.tile.rows, state), state)
+        return add_rows(whole, rest, state)
 
     def row_offset(self, row: Index) -> Index:
         """Rows past a strip's end are the next strips', or the halo's."""
