@@ -28,12 +28,12 @@ test-compile: $(COMPILER)/installed
 
 test-notebooks: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet nbclient ipykernel
-	$(PYTEST) tests/test_notebooks.py tests/test_first_cell.py
+	$(PYTEST) tests/tooling/test_notebooks.py tests/tooling/test_first_cell.py
 
 # Whole models beside their PyTorch originals. It downloads two from Hugging Face.
 test-porting: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --editable '.[torch]'
-	$(PYTEST) tests/test_ported_models.py tests/test_pretrained.py
+	$(PYTEST) tests/convert/test_ported_models.py tests/convert/test_pretrained.py
 
 notebooks:
 	$(PYTHON) notebooks/refresh.py
@@ -44,7 +44,7 @@ docs: $(VENV)/installed
 	mkdir -p build/pages
 	ln -sf $(addprefix ../../,README.md CHANGELOG.md docs examples notebooks) build/pages
 	$(VENV)/bin/mkdocs build --strict
-	$(VENV)/bin/python -m pytest tests/manual
+	$(VENV)/bin/python -m pytest tests/tooling/manual
 
 # Redraws docs/pictures, from the demo and the tour.
 pictures: $(VENV)/installed

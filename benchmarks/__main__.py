@@ -13,9 +13,11 @@ import time
 
 import jax
 
-from benchmarks import catalog, measure, published, records, report, source, tables, workers
-from benchmarks.contenders import installed
-from benchmarks.records import Record, Records, Setting, Task
+from benchmarks.cases import catalog
+from benchmarks.harness import measure, records, source, workers
+from benchmarks.harness.contenders import installed
+from benchmarks.harness.records import Record, Records, Setting, Task
+from benchmarks.report import pages, published, tables
 
 Plan = dict[Task, bool]  # each task, and whether it has peers
 
@@ -105,7 +107,7 @@ def _measure(plan: Plan, jobs: int, setting: Setting, arguments: argparse.Namesp
     done: Records = {}
     crowded_out: Plan = {}
     began = time.perf_counter()
-    preload = ["benchmarks.catalog", *(["torch"] if any(plan.values()) else [])]
+    preload = ["benchmarks.cases.catalog", *(["torch"] if any(plan.values()) else [])]
     queue = list(plan.items())
     outcomes = workers.side_by_side(catalog.measure, queue, jobs, arguments.timeout, preload)
     with contextlib.closing(outcomes):
@@ -150,7 +152,7 @@ def main(command: list[str] | None = None) -> None:
     print(tables.everything(published.with_separate_runs(done), arguments.kernels))
     if arguments.write:
         published.update(done)
-        report.write()
+        pages.write()
     if failed := [task for task in plan if task not in done]:
         sys.exit("\nThese cases failed, and are left out:" + "".join(f"\n  {t}" for t in failed))
 

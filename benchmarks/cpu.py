@@ -18,10 +18,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import catalog, measure, published, report, source, tables
-from benchmarks.contenders import Contender, Jax, Problem, Torch, compiled, installed, with_backward
-from benchmarks.records import OURS, WHOLE_BATCH, Record, Result, Setting, Task
-from benchmarks.timing import Pass
+from benchmarks.cases import catalog
+from benchmarks.harness import measure, source
+from benchmarks.harness.contenders import (
+    Contender,
+    Jax,
+    Problem,
+    Torch,
+    compiled,
+    installed,
+    with_backward,
+)
+from benchmarks.harness.records import OURS, WHOLE_BATCH, Record, Result, Setting, Task
+from benchmarks.harness.timing import Pass
+from benchmarks.report import pages, published, tables
 
 _PEER_PACKAGES = "torch", "torchvision"
 _ROUNDS = 7
@@ -124,7 +134,7 @@ def main(command: list[str] | None = None) -> None:
             published.update_on_cpu(done[task])
     print(tables.on_cpu(done, done))
     if arguments.write:
-        report.write()
+        pages.write()
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ import pytest
 
 from jaxdeform._runtime.device import default_device
 from jaxdeform._runtime.op import Kernels
-from tests import interpreter
-from tests.harness import ON_GPU
+from tests.support import interpreter
+from tests.support.harness import ON_GPU
 
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")

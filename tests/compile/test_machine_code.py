@@ -10,8 +10,8 @@ import pytest
 import jaxdeform as jd
 from jaxdeform._mosaic import compat, grid, memory, ptx
 from tests.compile.cards import CARDS, gpus, on_card
-from tests.programs import PROGRAMS
-from tests.routes import kernel_names
+from tests.support.programs import PROGRAMS
+from tests.support.routes import kernel_names
 
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.compile.cards import on_card
-from tests.scratch import CALLS, box_head, scratch_and_arrays
+from tests.support.scratch import CALLS, box_head, scratch_and_arrays
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxdeform._examples import EXAMPLES
-from tests.harness import assert_close
+from tests.support.harness import assert_close
 
 
 def name_of(example):

@@ -10,7 +10,7 @@ from jax import export
 
 import jaxdeform as jd
 from tests.conformance import every_op, name_of
-from tests.harness import assert_close, normal, thorough
+from tests.support.harness import assert_close, normal, thorough
 
 pytestmark = pytest.mark.filterwarnings("ignore:jaxdeform is using XLA")
 

@@ -9,8 +9,8 @@ import pytest
 
 import jaxdeform as jd
 from tests.conformance import assert_same_as_xla, every_op, gradients, with_kernels
-from tests.harness import assert_close, kernels_in, lowered_for_cuda
-from tests.routes import kernel_names
+from tests.support.harness import assert_close, kernels_in, lowered_for_cuda
+from tests.support.routes import kernel_names
 
 # The arrays that no op is linear in. `normalize` is linear in none.
 POSITIONS = {"offset", "locations", "grid", "flow", "boxes"}

@@ -15,7 +15,7 @@ from jaxdeform._examples import EXAMPLES
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.launch import Launch
 from tests.conformance import every_op, gradients
-from tests.harness import (
+from tests.support.harness import (
     ON_GPU,
     assert_close,
     thorough,

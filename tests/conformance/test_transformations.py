@@ -12,7 +12,7 @@ from jax import lax
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
 from tests.conformance import assert_same_as_xla, every_op, gradients, name_of, with_kernels
-from tests.harness import kernels_in, lowered_for_cuda, needs_gpu
+from tests.support.harness import kernels_in, lowered_for_cuda, needs_gpu
 
 
 def stacked(arrays, axes):

@@ -1,0 +1,1 @@
+"""What is measured: each op's shapes, inputs and peers."""

@@ -1,0 +1,1 @@
+"""How it is measured: checks, timing, worker processes and the peers' runtimes."""

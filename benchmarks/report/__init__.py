@@ -1,0 +1,1 @@
+"""From the results to the docs' tables and chart."""

@@ -1,0 +1,3 @@
+from benchmarks.report.pages import main
+
+main()

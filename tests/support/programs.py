@@ -1,0 +1,185 @@
+"""A call on every route of every op, in shapes that take each of the kernels' branches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+
+import jaxdeform as jd
+from jaxdeform._runtime.op import Spec
+from tests.support import routes
+from tests.support.geometry import TF32, Conv
+from tests.support.harness import bf16, f16, f32, with_gradients
+from tests.support.routes import (
+    BINS,
+    BITSETS,
+    COLUMNS,
+    DEPTHWISE,
+    DEPTHWISE_FUSED,
+    FUSED,
+    FUSED_FORWARD,
+    RADIX_SORTING,
+    SORTING,
+    SORTING_IN_PARTS,
+    SUMS,
+)
+
+
+@dataclasses.dataclass
+class Program:
+    op: Callable
+    types: dict
+    route: set
+    on_hopper: set | None = None  # if its route differs
+
+    def route_on(self, device):
+        return self.on_hopper if self.on_hopper and device.capability == (9, 0) else self.route
+
+    def traced(self, place=lambda types: types):
+        """Both passes."""
+        function = functools.partial(self.op, implementation="pallas")
+        arguments = self.types, jax.eval_shape(function, **self.types)
+        return with_gradients(function).trace(*place(arguments))
+
+
+def conv(case, on_hopper=COLUMNS, elsewhere=COLUMNS, to_image=SORTING):
+    return Program(case.function(None), case.types(), elsewhere | to_image, on_hopper | to_image)
+
+
+def call(op, route, dtype, options=(), **shapes):
+    dtypes = {"grid": f32, "locations": f32, "boxes": f32}
+    types = {name: Spec(shape, dtypes.get(name, dtype)) for name, shape in shapes.items()}
+    return Program(functools.partial(op, **dict(options)), types, route)
+
+
+def aggregate(route, dtype, depth, **options):
+    shapes = {"x": (2, 29, 28, 2 * depth), "offset": (2, 29, 28, 32), "weights": (2, 29, 28, 16)}
+    options |= {"offset_scale": 2.0, "remove_center": True}
+    return call(jd.deform_aggregate, SUMS | route, dtype, options, **shapes)
+
+
+def attention(route, dtype, depth, **options):
+    points = 2, 30, 3, 2, 4
+    shapes = {"value": (2, 500, 3, depth), "locations": (*points, 2), "weights": points}
+    options["level_shapes"] = (20, 20), (10, 10)
+    return call(jd.deform_attention, SUMS | route, dtype, options, **shapes)
+
+
+def warp(dtype, x, to_image=SORTING, **options):
+    grid = *x[:-1], len(x) - 2
+    return call(jd.grid_sample, COLUMNS | to_image, dtype, options, x=x, grid=grid)
+
+
+def roi(dtype, sizes, channels, **options):
+    def pool(boxes, implementation, **maps):
+        scales = [2.0**-level for level in range(len(sizes))]
+        options.update(spatial_scale=scales, implementation=implementation)
+        return jd.roi_align(list(maps.values()), boxes, 7, **options)
+
+    maps = {f"x{level}": (2, *size, channels) for level, size in enumerate(sizes)}
+    return call(pool, routes.ROI, dtype, boxes=(2, 50, 4), **maps)
+
+
+def depthwise(dtype, x, size, multiplier=1, route=DEPTHWISE, **options):
+    kernel = *size, 1, multiplier * x[-1]
+    return call(jd.depthwise_conv, route, dtype, options, x=x, kernel=kernel)
+
+
+def activated(route, dtype, x, size, activation, multiplier=1, **options):
+    features, options = multiplier * x[-1], options | {"activation": activation}
+    shapes = {"x": x, "kernel": (*size, 1, features), "bias": (features,)}
+    return call(jd.depthwise_conv, route, dtype, options, **shapes)
+
+
+def blocks(dtype, x, **options):
+    return call(jd.block_expand, routes.BLOCKS, dtype, options, x=x)
+
+
+PROGRAMS = {
+    "conv": conv(Conv((16, 32, 33, 64), (3, 3), 64, dtype=bf16), FUSED, FUSED),
+    "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), FUSED),
+    "conv-tf32": conv(Conv((16, 32, 33, 40), (3, 3), 40, **TF32), FUSED, FUSED),
+    "conv-split": conv(
+        Conv((2, 50, 84, 128), (3, 3), 256, dtype=bf16), FUSED, to_image=routes.SORTING_IN_PARTS
+    ),
+    "conv-merged-groups": conv(
+        Conv((16, 32, 33, 128), (3, 3), 128, groups=16, dtype=bf16), FUSED, FUSED
+    ),
+    "conv-narrow-groups": conv(
+        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), *[FUSED_FORWARD] * 2, BINS
+    ),
+    # The most shared memory that the forward kernel takes on Ada.
+    "conv-3-d-narrow-groups": conv(
+        Conv((4, 9, 32, 33, 32), (1, 1, 3), 128, offset_groups=4, **TF32),
+        *[FUSED_FORWARD] * 2,
+        BINS,
+    ),
+    "conv-512": conv(Conv((2, 25, 42, 512), (3, 3), 512, **TF32)),
+    "conv-3-d": conv(Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2)),
+    "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe"), to_image=BINS),
+    "im2col": call(
+        jd.deform_im2col,
+        COLUMNS | SORTING,
+        f16,
+        {"kernel_size": (3,)},
+        x=(2, 9, 3),
+        offset=(2, 9, 3),
+    ),
+    "im2col-in-parts": call(
+        jd.deform_im2col,
+        COLUMNS | SORTING_IN_PARTS,
+        bf16,
+        {"kernel_size": (3, 3)},
+        x=(8, 50, 84, 256),
+        offset=(8, 50, 84, 18),
+    ),
+    "aggregate": aggregate(BINS, bf16, 32),
+    "aggregate-deep": aggregate(SORTING, f32, 40),
+    "attention": attention(BITSETS, bf16, 32),
+    "attention-odd": attention(BITSETS, f32, 7, border="caffe"),
+    "attention-discrete": attention(SORTING, f16, 16, method="discrete"),
+    "grid_sample": warp(f32, (2, 99, 98, 3), BINS),
+    "grid_sample-3-d": warp(bf16, (2, 4, 5, 6, 3), padding_mode="reflection"),
+    "grid_sample-volume": warp(f16, (1, 40, 50, 60, 1), BINS),
+    "grid_sample-bicubic": warp(
+        f32, (2, 49, 48, 3), BINS, mode="bicubic", padding_mode="reflection"
+    ),
+    "grid_sample-tricubic": warp(bf16, (1, 40, 9, 8, 1), BINS, mode="bicubic", fill_value=-1),
+    "warp": call(
+        jd.warp,
+        COLUMNS | SORTING,
+        f16,
+        {"padding_mode": "wrap"},
+        x=(3, 9, 8, 40),
+        flow=(1, 9, 8, 2),
+    ),
+    "grid_sample-tiny": warp(f32, (70_000, 3, 2, 8), RADIX_SORTING),
+    "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
+    "roi_align": roi(bf16, [(40, 67), (20, 34), (10, 17), (5, 9)], 256, sampling_ratio=2),
+    "roi_align-float32": roi(f32, [(21, 30)], 200),
+    "roi_align-odd": roi(f16, [(9, 7), (1, 1)], 3, aligned=False),
+    "depthwise-3x3": depthwise(bf16, (2, 33, 36, 8), (3, 3), route=routes.DEPTHWISE_BOTH),
+    "depthwise-dilated": depthwise(f32, (2, 20, 20, 8), (3, 3), kernel_dilation=3),
+    "depthwise-5x5": depthwise(f16, (2, 9, 9, 6), (5, 5)),
+    "depthwise-7x7": depthwise(bf16, (2, 14, 14, 8), (7, 7), strides=2),
+    "depthwise-1-d": depthwise(f32, (2, 99, 7), (5,), multiplier=2),
+    "depthwise-banded": depthwise(bf16, (64, 28, 28, 80), (9, 9), route=routes.DEPTHWISE_BANDED),
+    "depthwise-31x31": depthwise(f16, (8, 56, 56, 64), (31, 31), route=routes.DEPTHWISE_BANDED),
+    "depthwise-63-silu": activated(routes.DEPTHWISE_BANDED, bf16, (32, 999, 80), (63,), "silu"),
+    "depthwise-causal-silu": activated(
+        DEPTHWISE_FUSED, bf16, (8, 4096, 4096), (4,), "silu", padding="CAUSAL"
+    ),
+    "depthwise-8-silu": activated(DEPTHWISE_FUSED, f32, (2, 7, 8), (8,), "silu"),
+    "depthwise-odd-relu": activated(DEPTHWISE_FUSED, f16, (2, 9, 7), (3,), "relu"),
+    "depthwise-3x3-silu": activated(DEPTHWISE, bf16, (2, 24, 24, 8), (3, 3), "silu"),
+    "depthwise-7x7-relu": activated(DEPTHWISE, f32, (2, 28, 28, 3), (7, 7), "relu", multiplier=2),
+    "normalize": call(jd.normalize, routes.SHORT_ROWS, bf16, {"return_norm": True}, x=(3, 2048)),
+    "normalize-long": call(jd.normalize, routes.LONG_ROWS, f32, {"ord": 1}, x=(3, 100_001)),
+    "upsample": call(jd.upsample_nearest, routes.BOXES, bf16, {"size": (7, 10)}, x=(2, 3, 5, 3)),
+    "blocks-by-channel": blocks(bf16, (2, 9, 9, 8), block=(3, 3), padding=1),
+    "blocks-by-tap": blocks(f32, (2, 5, 9, 9, 4), block=(2, 3, 3), strides=2, order="tap"),
+    "block_shrink": call(
+        jd.block_shrink, routes.BLOCKS, f16, {"size": (5,), "block": (3,)}, blocks=(2, 3, 6)
+    ),
+}

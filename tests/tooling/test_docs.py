@@ -1,0 +1,74 @@
+"""The examples in the docs, the docstrings, the demo and the self-check run as written."""
+
+import doctest
+import pathlib
+import re
+import subprocess
+import sys
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import jaxdeform as jd
+from jaxdeform import __main__ as self_check
+from jaxdeform._examples import EXAMPLES
+from jaxdeform._ops.normalize.op import Normalize
+from tests.support.harness import ON_GPU
+
+ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+]
+MODULES = jd, jd.linen, jd.nnx, jd.convert, jd.training, jd.points
+PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+    if "points.plot" in code:
+        pytest.importorskip("matplotlib")
+    exec(code, {})
+
+
+@pytest.mark.parametrize("public", PUBLIC.values(), ids=PUBLIC)
+def test_docstring(public):
+    if public is jd.points.plot:
+        pytest.importorskip("matplotlib")
+    names = {"jax": jax, "jnp": jnp, "jd": jd, "nn": nn, "nnx": nnx, "optax": optax}
+    test = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
+    result = doctest.DocTestRunner().run(test)
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.thorough
+def test_the_demo_learns_and_draws(tmp_path):
+    for package in ("matplotlib", "optax", "sklearn"):
+        pytest.importorskip(package)
+    picture = tmp_path / "points.png"
+    command = [sys.executable, "-m", "examples.digits", "--steps", "60", "--picture", picture]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert f"deformable: {'Pallas kernels' if ON_GPU else 'XLA'} on" in output
+    assert float(re.search(r"deformable: ([\d.]+)%", output)[1]) > 25
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_self_check_passes():
+    command = [sys.executable, "-m", "jaxdeform"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert re.search(rf"deform_conv +{'pallas' if ON_GPU else 'xla'}", output)
+    assert output.count("    Config(") == len(EXAMPLES) + 2
+    assert all(f"{route}(" in output for route in ("ByBins", "BySorting"))
+    assert output.count(" ok") == (4 * (len(EXAMPLES) + 2) if ON_GPU else 0)
+
+
+def test_the_self_check_notices_a_wrong_kernel(kernels, monkeypatch, retrace):
+    example = next(e for e in EXAMPLES if e.op is jd.normalize)
+    assert self_check._error(example, "float32", (5,)) < 1e-5
+    jax.clear_caches()
+    monkeypatch.setattr(Normalize, "backward", lambda *arguments: arguments[-1])
+    assert self_check._error(example, "float32", (5,)) > 0.1
