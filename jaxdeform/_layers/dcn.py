@@ -48,7 +48,6 @@ class _Block(Layer):
     kernel_init: Initializer = xavier_uniform
     bias_init: Initializer = zeros
     implementation: Implementation = None
-    reproducible: bool = True
 
     def _check(self) -> None:
         size = check_window(self)
@@ -92,7 +91,6 @@ class _Block(Layer):
             remove_center=self.remove_center,
             border=self.border,
             implementation=self.implementation,
-            reproducible=self.reproducible,
         )
 
 

@@ -48,7 +48,6 @@ class DeformAttention(Layer):
     kernel_init: Initializer = xavier_uniform
     bias_init: Initializer = zeros
     implementation: Implementation = None
-    reproducible: bool = True
 
     def _points(self) -> Shape:
         return checks.level_points("num_points", self.num_points, self.num_levels)
@@ -116,7 +115,6 @@ class DeformAttention(Layer):
             method=self._method(),
             border=self.border,
             implementation=self.implementation,
-            reproducible=self.reproducible,
         )
         self._sow_points(locate)
         return parts.output_proj(y) if self.use_output_proj else y

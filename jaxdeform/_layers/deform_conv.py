@@ -42,7 +42,6 @@ class DeformConv(Layer):
     kernel_init: Initializer = lecun_normal
     bias_init: Initializer = zeros
     implementation: Implementation = None
-    reproducible: bool = True
 
     def _setup(self, add: Builder, channels: int, features: int, guide_channels: int) -> None:
         size = check_window(self)
@@ -106,7 +105,6 @@ class DeformConv(Layer):
             border=self.border,
             precision=self.precision,
             implementation=self.implementation,
-            reproducible=self.reproducible,
         )
 
 

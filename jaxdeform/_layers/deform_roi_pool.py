@@ -37,7 +37,6 @@ class DeformRoIPool(Layer):
     kernel_init: Initializer = lecun_normal
     bias_init: Initializer = zeros
     implementation: Implementation = None
-    reproducible: bool = True
 
     def _binning(self, sizes: Sequence[Shape] | None = None) -> Binning:
         """Checks the op's options. Before a call, maps of one pixel stand in for `sizes`."""
@@ -72,7 +71,6 @@ class DeformRoIPool(Layer):
             levels=levels,
             offset_scale=self.offset_scale,
             implementation=self.implementation,
-            reproducible=self.reproducible,
         )
         regular = pool()
         bins = regular.shape[:-1]

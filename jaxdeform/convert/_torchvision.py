@@ -29,7 +29,6 @@ def deform_conv2d(
     *,
     precision: lax.PrecisionLike = None,
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """`torchvision.ops.deform_conv2d`, channels first. `jaxdeform.deform_conv` needs no transposes.
 
@@ -40,7 +39,7 @@ def deform_conv2d(
       bias: `(F,)`.
       stride: an int or a pair, like `padding` and `dilation`.
       mask: `(N, G * K, out H, out W)`.
-      precision: it, `implementation` and `reproducible` are as in `jaxdeform.deform_conv`.
+      precision: it and `implementation` are as in `jaxdeform.deform_conv`.
 
     Returns:
       `(N, F, out H, out W)`.
@@ -65,7 +64,6 @@ def deform_conv2d(
             kernel_dilation=plain(dilation),
             precision=precision,
             implementation=implementation,
-            reproducible=reproducible,
         )
     except ValueError as error:
         error.add_note(
@@ -85,7 +83,6 @@ def roi_align(
     aligned: bool = False,
     *,
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """`torchvision.ops.roi_align`, channels first. `jaxdeform.roi_align` needs no transposes.
 
@@ -96,7 +93,7 @@ def roi_align(
       output_size: the bins down and across, or an int for both.
       spatial_scale: the map's pixels for each of the boxes'.
       sampling_ratio: the samples along each side of a bin. Zero or less is adaptive.
-      aligned: it, `implementation` and `reproducible` are as in `jaxdeform.roi_align`, where
+      aligned: it and `implementation` are as in `jaxdeform.roi_align`, where
         `aligned` is true by default.
 
     Returns:

@@ -103,7 +103,7 @@ class DeformConv(_Module, deform_conv.DeformConv, _Features):
       modulated: whether to predict a mask too (DCNv2), or offsets alone (DCNv1).
       mask_scale: the mask is `mask_scale * sigmoid(predicted)`.
       max_offset: if set, the offsets are `max_offset * tanh(predicted)`.
-      border: it, `implementation` and `reproducible` are as in `jaxdeform.deform_conv`.
+      border: it and `implementation` are as in `jaxdeform.deform_conv`.
 
     Example:
       >>> layer = jd.linen.DeformConv(features=16, kernel_size=(3, 3), strides=2)

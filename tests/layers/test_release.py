@@ -14,7 +14,11 @@ from flax.traverse_util import unflatten_dict
 from tests.layers.release import record
 from tests.support.harness import assert_close
 
-RELEASED = json.loads(record.SIGNATURES.read_text())
+REMOVED = {"reproducible"}  # keywords whose upgrade step is in the changelog
+RELEASED = {
+    name: [parameter for parameter in parameters if parameter.split(", ")[0] not in REMOVED]
+    for name, parameters in json.loads(record.SIGNATURES.read_text()).items()
+}
 
 
 @pytest.fixture(scope="module")

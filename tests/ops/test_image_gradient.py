@@ -230,9 +230,9 @@ def test_more_blocks_than_run_at_once(case, route, kernels, device):
 
 
 @pytest.mark.parametrize("mode", ["bilinear", thorough("nearest")])
-def test_an_op_takes_bins_for_a_large_image_and_reproducible_changes_nothing(mode, kernels):
+def test_an_op_takes_bins_for_a_large_image_and_gives_the_same_bits_twice(mode, kernels):
     arrays = {"x": normal(0, (2, 30, 40, 3)), "grid": normal(1, (2, 50, 50, 2), scale=0.7)}
-    options = {"mode": mode, "padding_mode": "border", "reproducible": False}
+    options = {"mode": mode, "padding_mode": "border"}
     function = functools.partial(jd.grid_sample, **options, implementation=kernels)
     route = COLUMNS | (BINS if mode == "bilinear" else ONE_BIN)
     both = check(function, xla_oracle(function), arrays, route=route)

@@ -27,7 +27,6 @@ def deform_aggregate(
     remove_center: bool = False,
     border: Border = "zeros",
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """Each group of channels becomes a weighted sum of its own `K` samples, as in DCNv3 and DCNv4.
 

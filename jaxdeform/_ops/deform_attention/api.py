@@ -27,7 +27,6 @@ def deform_attention(
     method: Method | Literal["default"] = "bilinear",
     border: Border = "zeros",
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """Each query's head takes a weighted sum of `P` samples from each of `L` feature maps.
 

@@ -31,7 +31,6 @@ def deform_conv(
     border: Border = "zeros",
     precision: lax.PrecisionLike = None,
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """A convolution whose taps each move by a learned offset, in 1-D, 2-D or 3-D.
 
@@ -53,8 +52,6 @@ def deform_conv(
         mmcv, detectron2 and Paddle, and "caffe" that of the 2017 layers.
       precision: of the matrix products, as in `jax.lax.dot`.
       implementation: "pallas", "xla", or None for the kernels wherever they run.
-      reproducible: False allows the gradient to `x` to differ in its last bits from run to run. No
-        kernel gains by that, so it changes nothing.
 
     Returns:
       `(..., *out, F)`, in the promoted dtype of `x` and `kernel`.

@@ -25,7 +25,6 @@ def deform_im2col(
     kernel_dilation: Steps = 1,
     border: Border = "zeros",
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """The samples that `deform_conv` would multiply with its kernel.
 

@@ -33,7 +33,6 @@ def grid_sample(
     padding_mode: PaddingMode = "zeros",
     align_corners: bool = False,
     implementation: Implementation = None,
-    reproducible: bool = True,
     fill_value: float = 0,
     normalized: bool = True,
 ) -> Array:
@@ -49,7 +48,7 @@ def grid_sample(
         the far side of the image ("wrap").
       align_corners: whether -1 and 1 are the outer pixels' centres, or their outer edges. A
         reflection turns there too.
-      implementation: it and `reproducible` are as in `deform_conv`.
+      implementation: as in `deform_conv`.
       fill_value: what lies outside in place of "zeros".
       normalized: whether the grid runs from -1 to 1. If not, it is in pixels.
 
@@ -86,7 +85,6 @@ def warp(
     padding_mode: PaddingMode = "zeros",
     fill_value: float = 0,
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """Reads an image, or a volume, at each pixel's own position plus `flow`.
 

@@ -36,7 +36,6 @@ def roi_align(
     offset: ArrayLike | None = None,
     offset_scale: float = 0.1,
     implementation: Implementation = None,
-    reproducible: bool = True,
 ) -> Array:
     """Cuts each box into bins, and averages bilinear samples of a feature map in each.
 
@@ -54,7 +53,7 @@ def roi_align(
       offset: `(..., R, *output_size, 2)`, as (dy, dx). It moves each bin by
         `offset * offset_scale` times its box's height and width: deformable RoI pooling.
       offset_scale: see `offset`.
-      implementation: it and `reproducible` are as in `deform_conv`.
+      implementation: as in `deform_conv`.
 
     Returns:
       `(..., R, *output_size, C)`, in the dtype of `x`.
