@@ -27,6 +27,13 @@ def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
 
 
+def flag(name: str, value: Any) -> bool:
+    """Python would take any string, "False" too, for true."""
+    if (given := plain(value)) is not None and not (np.isscalar(given) and given in (0, 1)):
+        raise TypeError(f"{name} must be True or False, known while tracing, not {value!r}.")
+    return bool(given)
+
+
 def positive(name: str, value: Any) -> None:
     if not is_int(value) or value < 1:
         raise ValueError(f"{name} must be a positive int, but it is {value!r}.")
