@@ -15,18 +15,17 @@ from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.window import window_size
 
-_PREDICTOR = re.compile(
-    r"(^|/)(offset|offset_mask|sampling_offsets|offset_fc/fc\d)/(kernel|bias)(/|$)"
-)
+# linen numbers the layers of a list as `offset_0`. A path that ends in `offset/value` is no
+# sublayer's: it leads into the box around one parameter.
+_PREDICTOR = re.compile(r"(^|/)(offset|offset_mask|offset_fc|sampling_offsets)(_\d+)*/(?!value$)")
 
 
 def scale_offset_updates(factor: float) -> optax.GradientTransformation:
     """An optax transformation that multiplies the offset predictors' updates by `factor`.
 
-    Chain it after the optimiser: Adam undoes any scaling that comes before it. A predictor is the
-    `kernel` and `bias`, of any shape, of a sublayer named `offset`, `offset_mask` or
-    `sampling_offsets`. In `DeformConv` and `DCNv4` those predict the mask too. In `DeformRoIPool`
-    it is all three linears of `offset_fc`.
+    Chain it after the optimiser: Adam undoes any scaling that comes before it. A predictor is a
+    sublayer named `offset`, `offset_mask`, `offset_fc` or `sampling_offsets`, with every parameter
+    inside it, so it may be a stack of layers. In `DeformConv` and `DCNv4` it predicts the mask too.
 
     Example:
       >>> optimizer = optax.chain(optax.adam(1.0), jd.training.scale_offset_updates(0.1))
@@ -45,7 +44,7 @@ def scale_offset_updates(factor: float) -> optax.GradientTransformation:
         if not any(is_predictor(path) for path, _ in jax.tree.leaves_with_path(params)):
             raise ValueError(
                 "scale_offset_updates found no offset predictor among the parameters: no sublayer "
-                "is named offset, offset_mask or sampling_offsets, and none is a DeformRoIPool."
+                "is named offset, offset_mask, offset_fc or sampling_offsets."
             )
         return optax.EmptyState()
 

@@ -2,12 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
 from jax import lax
 
 from jaxdeform import linen
@@ -49,6 +50,9 @@ def make_deformable(
     Returns:
       For linen, the layer and its variables. For NNX, the layer, or a copy of the model.
 
+    Raises:
+      ValueError: if the output would change, as it would for a subclass with its own `__call__`.
+
     Example:
       >>> conv, x = nnx.Conv(4, 8, (3, 3), 2, rngs=nnx.Rngs(0)), jnp.ones((1, 6, 6, 4))
       >>> layer = jd.training.make_deformable(conv, offset_groups=2)
@@ -62,12 +66,14 @@ def make_deformable(
     nnx = sys.modules.get("flax.nnx")  # whoever holds an NNX layer has imported it
     if nnx and isinstance(conv, nnx.Module) and variables is None:
         if isinstance(conv, nnx.Conv) and where is None:
-            return _nnx_layer(conv, fields)
+            return _nnx_layer(nnx.clone(conv), fields, set())
         return _nnx_model(conv, _has_taps if where is None else where, fields)
     if where is not None:
         raise TypeError(f"where is for an NNX model, without variables, but got {type(conv)}.")
     if isinstance(conv, nn.Conv) and variables is not None and "params" in variables:
-        return _deformable(conv, conv.features, nn.unbox(variables["params"]), fields)
+        params = nn.unbox(variables["params"])
+        _check_plain(conv, nn.Conv, promote_dtype, params)
+        return _deformable(conv, conv.features, params, fields)
     raise TypeError(
         'make_deformable takes an NNX Conv or model alone, or a linen Conv and its {"params": ...},'
         f" but got {type(conv)} and {'no variables' if variables is None else list(variables)}."
@@ -87,12 +93,26 @@ def _nnx_model(model: "nnx.Module", where: Where, fields: dict[str, Any]) -> "nn
     modules = list(nnx.iter_modules(model))
     ours = {id(m) for _, own in modules if isinstance(own, Layer) for _, m in nnx.iter_modules(own)}
     convs = {path: m for path, m in modules if isinstance(m, nnx.Conv) and id(m) not in ours}
-    layers = {id(c): _replacement(path, c, fields) for path, c in convs.items() if where(path, c)}
-    if not layers:
+    picked = {path: conv for path, conv in convs.items() if where(path, conv)}
+    if not picked:
         raise ValueError(
             f"where picks none of the model's {len(convs)} convolutions. The first paths are "
             f"{list(convs)[:8]}."
         )
+    others = {id(v): path for path, m in modules if path not in picked for v in _variables(m)}
+    layers: dict[int, Any] = {}
+    scaled: set[int] = set()
+    for path, conv in picked.items():
+        try:
+            layers[id(conv)] = _nnx_layer(conv, fields, scaled)
+            if id(conv.kernel) in scaled and id(conv.kernel) in others:
+                raise ValueError(
+                    f"mask_scale would scale its kernel, which {others[id(conv.kernel)]} uses too. "
+                    "Pick every convolution that shares it, or leave mask_scale at 2."
+                )
+        except ValueError as error:
+            message = f"The convolution at {path} cannot be made deformable: {error}"
+            raise ValueError(message) from error
 
     def is_module(node: Any) -> bool:
         return isinstance(node, nnx.Module)
@@ -107,42 +127,75 @@ def _nnx_model(model: "nnx.Module", where: Where, fields: dict[str, Any]) -> "nn
     return swapped(model)
 
 
-def _replacement(path: tuple[Any, ...], conv: "nnx.Conv", fields: dict[str, Any]) -> Any:
-    """It takes over the convolution's own variables, with their ties and their metadata."""
+def _variables(module: "nnx.Module") -> Iterator["nnx.Variable"]:
+    """Those among its own attributes."""
     from jaxdeform.nnx._flax import nnx
 
-    try:
-        if type(conv).__call__ is not nnx.Conv.__call__:
-            raise ValueError(f"{type(conv).__name__} has a __call__ of its own.")
-        layer = _nnx_layer(conv, fields)
-    except ValueError as error:
-        raise ValueError(f"The convolution at {path} cannot be made deformable: {error}") from error
-    rescaled = layer.modulated and layer.mask_scale != 2
-    layer.kernel = conv.kernel.replace(layer.kernel[...]) if rescaled else conv.kernel
+    parts = jax.tree.leaves(vars(module), lambda node: isinstance(node, nnx.Module | nnx.Variable))
+    return (part for part in parts if isinstance(part, nnx.Variable))
+
+
+def _nnx_layer(conv: "nnx.Conv", fields: dict[str, Any], scaled: set[int]) -> Any:
+    """It takes over the convolution's own variables, with their ties and their metadata.
+
+    `scaled` has the id of each kernel that makes up for the mask already. A tied one comes twice.
+    """
+    from jaxdeform.nnx._flax import nnx
+
+    params = nnx.to_pure_dict(nnx.state(conv, nnx.Param))
+    _check_plain(conv, nnx.Conv, nnx.nn.dtypes.promote_dtype, params)
+    if isinstance(params["kernel"], jax.ShapeDtypeStruct):
+        raise ValueError("conv has only the shapes of its weights. Load their values first.")
+    layer = to_nnx(*_deformable(conv, conv.out_features, params, fields))
+    if layer.modulated and layer.mask_scale != 2 and id(conv.kernel) not in scaled:
+        conv.kernel.set_value(layer.kernel[...])
+        scaled.add(id(conv.kernel))
+    layer.kernel = conv.kernel
     if conv.use_bias:
         layer.bias = conv.bias
     return layer
 
 
-def _nnx_layer(conv: "nnx.Conv", fields: dict[str, Any]) -> Any:
-    from jaxdeform.nnx._flax import nnx
+def _check_plain(conv: Any, base: type, promote: Any, params: Mapping[str, Any]) -> None:
+    """Refuses what a `DeformConv` would drop. `base` and `promote` are linen's, or NNX's."""
+    if overridden := _overridden(type(conv), base):
+        raise ValueError(
+            f"{type(conv).__name__} has a {overridden[0]} of its own, which a DeformConv would "
+            "drop. Start from a plain Conv, and do the rest around the layer."
+        )
+    result = getattr(conv, "preferred_element_type", None)
+    operands = jnp.dtype(conv.dtype or params["kernel"].dtype)
+    lacking = {
+        "input_dilation": any(step != 1 for step in jax.tree.leaves(plain(conv.input_dilation))),
+        "mask": conv.mask is not None,
+        "conv_general_dilated": conv.conv_general_dilated not in (None, lax.conv_general_dilated),
+        "conv_general_dilated_cls": getattr(conv, "conv_general_dilated_cls", None) is not None,
+        "promote_dtype": conv.promote_dtype is not promote,
+        "preferred_element_type": result is not None and jnp.dtype(result) != operands,
+    }
+    if used := [name for name in lacking if lacking[name]]:
+        raise ValueError(
+            f"conv sets {' and '.join(used)}, which DeformConv does not have. Start from a Conv "
+            "without that, or leave this one as it is."
+        )
 
-    params = nnx.to_pure_dict(nnx.state(conv, nnx.Param))
-    if isinstance(params["kernel"], jax.ShapeDtypeStruct):
-        raise ValueError("conv has only the shapes of its weights. Load their values first.")
-    return to_nnx(*_deformable(conv, conv.out_features, params, fields))
+
+def _overridden(subclass: type, base: type) -> list[str]:
+    """The methods and properties by which a subclass may compute something else than `base`."""
+    fields = getattr(base, "__dataclass_fields__", ())
+    return [
+        name
+        for cls in subclass.__mro__
+        if cls not in base.__mro__
+        for name, value in vars(cls).items()
+        if hasattr(value, "__get__") and name not in fields
+        if name in ("__call__", "kernel", "bias") or (name[0] != "_" and hasattr(base, name))
+    ]
 
 
 def _deformable(
     conv: Any, features: int, params: Mapping[str, Any], fields: dict[str, Any]
 ) -> tuple[linen.DeformConv, dict[str, Any]]:
-    lacking = {
-        "input_dilation": any(step != 1 for step in jax.tree.leaves(plain(conv.input_dilation))),
-        "mask": conv.mask is not None,
-        "conv_general_dilated": conv.conv_general_dilated not in (None, lax.conv_general_dilated),
-    }
-    if used := [name for name in lacking if lacking[name]]:
-        raise ValueError(f"conv sets {' and '.join(used)}, which DeformConv does not have.")
     size = plain(conv.kernel_size)
     size = size if isinstance(size, Sequence) else (size,)
     shared = {name: getattr(conv, name) for name in _CONV_FIELDS}

@@ -1,8 +1,6 @@
 """What `convert.load` fills gives what its PyTorch original gives, on random weights."""
 
 import inspect
-import pathlib
-import re
 
 import jax
 import numpy as np
@@ -12,6 +10,7 @@ from flax import nnx
 import jaxdeform as jd
 from tests.convert.test_load import Holder, abstract
 from tests.layers.test_linen_sampling import LEVELS
+from tests.layers.test_training import guides_alignment
 from tests.support.harness import assert_close, cases, normal, wide
 
 torch = pytest.importorskip("torch")
@@ -261,10 +260,7 @@ def test_a_mask_that_is_true_for_padding(name):
 
 @pytest.mark.thorough
 def test_the_guides_recipe_for_basicvsr():
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "porting.md").read_text()
-    names = {"jd": jd, "jnp": jax.numpy, "nnx": nnx}
-    exec(re.search(r"(?s)```python\n(class Alignment.*?)```", page)[1], names)
-    original, model = originals.Alignment(4, 4), abstract(names["Alignment"], 4, 4)
+    original, model = originals.Alignment(4, 4), abstract(guides_alignment(), 4, 4)
     jd.convert.load(model, originals.randomised(original, 0.1).state_dict())
     arrays = [normal(seed, (2, 12, 14, n)) for seed, n in enumerate([8, 12, 2, 2])]
     assert_close(call(model, *arrays), in_torch(original, *arrays), 1e-5)

@@ -1,5 +1,8 @@
 """The training helpers."""
 
+import pathlib
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -44,6 +47,8 @@ def test_a_conv_made_deformable_keeps_its_output(options, fields):
     [
         (nn.Conv(4, (3,), input_dilation=2), True, {}, "conv sets input_dilation"),
         (nn.Conv(4, (3,), mask=np.ones((3, 4, 4))), True, {}, "conv sets mask"),
+        (nn.Conv(4, (3,), conv_general_dilated_cls=object), True, {}, "sets conv_general_dilated_"),
+        (nn.Conv(4, (3,), promote_dtype=print), True, {}, "conv sets promote_dtype"),
         (nn.Conv(4, (3,), padding="SAME_LOWER"), True, {}, "padding must be"),
         (nn.Conv(4, (3,)), True, {"strides": 2}, "multiple values .* 'strides'"),
         (nn.Conv(4, (3,)), False, {}, "and no variables"),
@@ -54,6 +59,59 @@ def test_make_deformable_refuses_what_would_change_the_output(conv, variables, f
     variables = {"params": {"kernel": np.ones((3, 4, 4))}} if variables else None
     with pytest.raises((ValueError, TypeError), match=message):
         make_deformable(conv, variables, **fields)
+
+
+class Doubling:
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_subclass_that_computes_something_else_is_refused():
+    class Doubled(Doubling, nnx.Conv):
+        pass
+
+    class LinenDoubled(Doubling, nn.Conv):
+        pass
+
+    class Centred(nn.Conv):
+        def param(self, *args):
+            value = super().param(*args)
+            return value - value.mean()
+
+    conv = Doubled(4, 4, 3, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    for model in (conv, nnx.List([conv])):
+        with pytest.raises(ValueError, match="Doubled has a __call__ of its own"):
+            make_deformable(model)
+    for subclass, method in ((LinenDoubled, "__call__"), (Centred, "param")):
+        with pytest.raises(ValueError, match=f"{subclass.__name__} has a {method} of its own"):
+            make_deformable(subclass(4, (3,)), {"params": {"kernel": np.ones((3, 4, 4))}})
+
+
+def test_a_subclass_that_only_sets_fields_is_taken():
+    class Wide(nnx.Conv):
+        def __init__(self):
+            super().__init__(4, 4, 5, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+
+    class LinenWide(nn.Conv):
+        kernel_size: tuple = (5,)
+        kernel_init: nn.initializers.Initializer = nn.initializers.ones
+
+    layer, _ = make_deformable(LinenWide(4), {"params": {"kernel": np.ones((5, 4, 4))}})
+    assert layer.kernel_size == make_deformable(Wide()).kernel_size == (5,)
+
+
+def test_a_result_in_another_dtype_is_refused():
+    options = {"kernel_init": nnx.initializers.ones, "preferred_element_type": jnp.float32}
+    with pytest.raises(ValueError, match="conv sets preferred_element_type"):
+        make_deformable(nnx.Conv(4, 4, 1, dtype=jnp.bfloat16, **options, rngs=nnx.Rngs(0)))
+    layer = make_deformable(nnx.Conv(4, 4, 1, **options, rngs=nnx.Rngs(0)))
+    assert jax.eval_shape(lambda: layer(X)).dtype == jnp.float32
+
+
+def test_a_lone_conv_is_left_as_it_was():
+    conv = nnx.Conv(4, 4, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    layer = make_deformable(conv, mask_scale=1.0)
+    assert (conv.kernel[...] == 1).all() and (layer.kernel[...] == 2).all()
 
 
 class Net(nnx.Module):
@@ -93,12 +151,22 @@ def test_a_model_made_deformable_keeps_its_output(net, fields):
     assert_close(*nnx.jit(lambda copy, net: (copy(X), net(X)))(copy, net), 1e-5)
 
 
-def test_the_copy_keeps_its_ties_and_shares_nothing(net):
-    copy = make_deformable(net)
+@pytest.mark.parametrize("mask_scale", [2.0, 1.0])
+def test_the_copy_keeps_its_ties_and_shares_nothing(net, mask_scale):
+    copy = make_deformable(net, mask_scale=mask_scale)
+    assert_close(copy.stem.kernel[...], 2 / mask_scale * net.stem.kernel[...], 1e-6)
     assert copy.stem.kernel is copy.pair[0].kernel
     copy.stem.bias[...] += 1
     copy.point.bias[...] += 1
     assert net.stem.bias[...].tolist() == net.point.bias[...].tolist() == [1] * 4
+
+
+def test_a_kernel_that_a_plain_conv_shares_cannot_be_scaled(net):
+    where = nnx.PathContains("pair")
+    with pytest.raises(ValueError, match=r"\('pair', 0\) .* \('body', 'layers', 2\) uses too"):
+        make_deformable(net, where=where, mask_scale=1.0)
+    copy = make_deformable(net, where=where)
+    assert copy.stem.kernel is copy.pair[0].kernel
 
 
 def test_where_picks_by_path_or_by_layer(net):
@@ -108,16 +176,10 @@ def test_where_picks_by_path_or_by_layer(net):
 
 
 def test_what_cannot_be_done_to_a_model_is_named(net):
-    class Doubled(nnx.Conv):
-        def __call__(self, x):
-            return 2 * super().__call__(x)
-
     with pytest.raises(ValueError, match=r"picks none of the model's 4 .*\('point',\)"):
         make_deformable(net, where=nnx.PathContains("offset"))
     with pytest.raises(ValueError, match=r"at \('body', 'layers', 1\) .* offset_groups"):
         make_deformable(net, offset_groups=3)
-    with pytest.raises(ValueError, match="Doubled has a __call__ of its own"):
-        make_deformable(nnx.eval_shape(lambda: nnx.List([Doubled(4, 4, 3, rngs=nnx.Rngs(0))])))
     with pytest.raises(ValueError, match="only the shapes of its weights"):
         make_deformable(nnx.eval_shape(lambda: net))
     with pytest.raises(TypeError, match="where must be a function"):
@@ -150,9 +212,35 @@ def test_only_the_predictors_updates_are_scaled(as_tree):
         np.testing.assert_allclose(step, -0.25 if path[:-1] in slow else -1, rtol=1e-4)
 
 
-def test_scaling_no_predictor_is_an_error():
+def test_a_predictor_may_be_a_stack():
+    def tree(slow):
+        stack = {"layers_0": {"kernel": slow}, "layers_1": {"scale": nn.Partitioned(slow, ())}}
+        return {"a": {"offset": stack, "kernel": 1.0}, "b": {"offset_0": {"bias": slow}}}
+
+    slowed = scale_offset_updates(0.25)
+    assert slowed.update(tree(1.0), slowed.init(tree(1.0)))[0] == tree(0.25)
+
+
+def guides_alignment():
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "porting.md").read_text()
+    names = {"jd": jd, "jnp": jnp, "nnx": nnx}
+    exec(re.search(r"(?s)```python\n(class Alignment.*?)```", page)[1], names)
+    return names["Alignment"]
+
+
+def test_the_guides_alignment_starts_still_and_is_slowed():
+    model = nnx.jit(lambda: guides_alignment()(2, 2, rngs=nnx.Rngs(0)))()
+    assert not nnx.jit(lambda stack: stack(normal(0, (1, 3, 3, 10))))(model.offset).any()
+    ones, slowed = jax.tree.map(lambda _: 1.0, nnx.state(model)), scale_offset_updates(0.25)
+    updates, _ = slowed.update(ones, slowed.init(ones))
+    assert jax.tree.leaves(updates["offset"]) == [0.25] * 8
+    assert jax.tree.leaves([updates["kernel"], updates["bias"]]) == [1, 1]
+
+
+@pytest.mark.parametrize("box", [jnp.asarray, nnx.Param, lambda a: nn.Partitioned(a, (None,))])
+def test_scaling_no_predictor_is_an_error(box):
     with pytest.raises(ValueError, match="found no offset predictor"):
-        scale_offset_updates(0.1).init({"norm": {"offset": jnp.ones(2)}})
+        scale_offset_updates(0.1).init({"norm": {"offset": box(jnp.ones(2))}})
 
 
 def test_a_schedule_goes_through_inject_hyperparams():
