@@ -15,7 +15,7 @@ import jaxdeform
 from jaxdeform._examples import EXAMPLES, Example
 from jaxdeform._runtime.device import H100, Device, default_device, default_gpu
 from jaxdeform._runtime.lowering import why_no_kernels
-from jaxdeform._runtime.routes import configs
+from jaxdeform._runtime.selections import configs
 from jaxdeform._shapes.indexing import Shape
 
 _LIMITS = {"float32": 1e-5, "tf32": 2e-3, "bfloat16": 1e-2, "float16": 2e-3}

@@ -11,23 +11,35 @@ from jax.typing import DTypeLike
 import jaxdeform as jd
 from jaxdeform._shapes.indexing import Shape
 
+_SHARED = "kernel", "bias"
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """`shapes` leave out the batch axes, which all arrays have but a `kernel`."""
+    """A call of an op, as a function from floats to floats, which any transformation can take.
+
+    Attributes:
+      shapes: without the batch axes, which all arrays have but a `kernel` and a `bias`.
+      integers: the arrays that the op takes as integers. It gets 1 for a positive number, or 0.
+      differentiable: whether the op has a backward pass.
+    """
 
     op: Callable[..., Any]
     shapes: Mapping[str, Shape]
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    integers: tuple[str, ...] = ()
+    differentiable: bool = True
 
     def __call__(self, arrays: Mapping[str, Any], **options: Any) -> Array:
-        result = self.op(**arrays, **self.options, **options)
-        return result[0] if isinstance(result, tuple) else result
+        integers = {name: (arrays[name] > 0).astype(np.int32) for name in self.integers}
+        result = self.op(**{**arrays, **integers}, **self.options, **options)
+        result = result[0] if isinstance(result, tuple) else result
+        return result if self.differentiable else result.astype(np.float32)
 
     def arrays(self, batch: Shape, dtype: DTypeLike = np.float32, seed: int = 0) -> dict[str, Any]:
         random = np.random.default_rng(seed)
         return {
-            name: random.uniform(-1, 1, shape if name == "kernel" else batch + shape).astype(dtype)
+            name: random.uniform(-1, 1, batch * (name not in _SHARED) + shape).astype(dtype)
             for name, shape in self.shapes.items()
         }
 

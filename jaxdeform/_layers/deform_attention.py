@@ -20,7 +20,7 @@ from jaxdeform._layers.base import (
     zeros,
 )
 from jaxdeform._layers.fields import check_computation
-from jaxdeform._layers.masks import keep_mask
+from jaxdeform._layers.masks import masked_values
 from jaxdeform._ops.deform_attention.api import Method
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import LevelSampler
@@ -122,11 +122,7 @@ class DeformAttention(Layer):
 
 def _value_heads(value: Array, mask: Array | None, heads: int) -> Array:
     """`(..., pixels, heads, depth)`, with zeros where `mask` is false."""
-    if mask is not None:
-        mask = keep_mask(mask)
-        if mask.shape != value.shape[:-1]:
-            raise ValueError(f"mask must have shape {value.shape[:-1]}, but it has {mask.shape}.")
-        value = jnp.where(mask[..., None], value, 0)
+    value = value if mask is None else masked_values(value, mask)
     return value.reshape(*value.shape[:-1], heads, value.shape[-1] // heads)
 
 

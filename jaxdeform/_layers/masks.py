@@ -1,6 +1,5 @@
 """An attention's mask, from the forms in which users hold it."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -14,40 +13,31 @@ from jaxdeform._shapes.forms import from_tensor
 _CONVERT = "Pass `mask == 0` for an additive mask, or `mask != 0` if nonzero means kept."
 
 
-def keep_mask(mask: Any) -> Array:
-    """A mask as booleans. An additive one is zero where it keeps, and would come out inverted."""
+def masked_values(value: Array, mask: Any) -> Array:
+    """`value`, with zeros where `mask` is false or zero.
+
+    An additive mask is zero where it keeps, and would come out inverted. So floats are refused, and
+    so is a negative entry, which gives NaN if it is not known while tracing.
+    """
     mask = from_tensor(mask)
     mask = mask if hasattr(mask, "dtype") else np.asarray(mask)
-    if mask.dtype != bool:
-        is_float = jnp.issubdtype(mask.dtype, jnp.floating)
-        if _is_known(mask):
-            _check_values(jax.device_get(mask), is_float)
-        elif is_float:
-            warnings.warn(
-                f"mask is {mask.dtype}, and its values are not known while tracing. It is read as "
-                f"true where it is not zero, which inverts an additive mask. {_CONVERT}",
-                stacklevel=2,
-            )
-    return jnp.asarray(mask) != 0
+    if mask.shape != value.shape[:-1]:
+        raise ValueError(f"mask must have shape {value.shape[:-1]}, but it has {mask.shape}.")
+    if mask.dtype != bool and not jnp.issubdtype(mask.dtype, jnp.integer):
+        raise TypeError(f"mask must hold booleans or integers, but it is {mask.dtype}. {_CONVERT}")
+    if mask.dtype == bool:
+        return jnp.where(mask[..., None], value, 0)
+    if not _is_known(mask):
+        value = jnp.where(mask[..., None] < 0, jnp.nan, value)
+    elif (least := np.min(jax.device_get(mask), initial=0)) < 0:
+        raise ValueError(
+            f"mask must be positive where a value is kept, and 0 elsewhere, but it holds {least}. "
+            f"{_CONVERT}"
+        )
+    return jnp.where(mask[..., None] != 0, value, 0)
 
 
 def _is_known(array: Any) -> bool:
     if isinstance(array, Array):
         return not isinstance(array, Tracer) and array.is_fully_addressable
     return isinstance(array, np.ndarray)
-
-
-def _check_values(mask: np.ndarray, is_float: bool) -> None:
-    # Among integers, any positive one keeps: masks that were images hold 255.
-    wrong = mask[(mask != 0) & (mask != 1) if is_float else mask < 0]
-    if wrong.size:
-        raise ValueError(
-            f"mask must be true or 1 where a value is kept, and false or 0 elsewhere, but it holds "
-            f"{wrong[0]}. {_CONVERT}"
-        )
-    if is_float and mask.size and not mask.any():
-        warnings.warn(
-            f"mask is {mask.dtype} and all zeros, which keeps nothing, though as an additive mask "
-            f"it would keep everything. {_CONVERT}",
-            stacklevel=3,
-        )

@@ -14,6 +14,7 @@ from jaxdeform import normalize
 from jaxdeform._layers.base import Builder, Layer, read
 from jaxdeform._layers.fields import check_computation
 from jaxdeform._runtime.op import Implementation, widen
+from jaxdeform._runtime.sharding import replicated
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import as_array, is_int
 
@@ -67,4 +68,4 @@ class Normalize(Layer):
 def _rescale(y: Array, scale: Array | None) -> Array:
     if scale is None:
         return y
-    return (widen(y) * lax.broadcast_to_rank(widen(scale), y.ndim)).astype(y.dtype)
+    return (widen(y) * lax.broadcast_to_rank(widen(replicated(scale)), y.ndim)).astype(y.dtype)

@@ -1,18 +1,10 @@
-"""Every difference between the JAX versions that we support, and how Mosaic learns its target."""
-
-import contextlib
-from typing import Any
+"""Every difference between the JAX versions that we support."""
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 # Before JAX 0.11, Mosaic starts every kernel with instructions that came with Hopper.
-OLDEST_CAPABILITY = (8, 0) if jax.__version_info__ >= (0, 11) else (9, 0)
+OLDEST_CAPABILITY = (7, 5) if jax.__version_info__ >= (0, 11) else (9, 0)
 
 # JAX 0.12 refuses a kernel that may write to an input, unless the ref is declared read-only.
 READ_ONLY = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))  # type: ignore[arg-type]
-
-
-def compiling_for(gpu: Any) -> contextlib.AbstractContextManager[Any]:
-    """Has Mosaic emit code for a `jax.Device`. It asks for the default one, not the program's."""
-    return contextlib.nullcontext() if gpu is None else jax.default_device(gpu)

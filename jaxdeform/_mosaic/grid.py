@@ -40,8 +40,9 @@ def run(
     threads: int,
     warpgroups: int = 1,
     items_per_thread: int = 1,
+    scratch: Sequence[Any] = (),
 ) -> Any:
-    """Calls `body(thread, *inputs, outputs)` on refs, with `thread` counting through all blocks.
+    """Calls `body(thread, *inputs, outputs, *scratch)` on refs. `thread` counts through all blocks.
 
     The last block may count past `threads`. `inputs` are pytrees of arrays; `outputs` is a pytree
     of `ShapeDtypeStruct`s, and last of any arrays to be changed in place, and comes back as arrays.
@@ -58,7 +59,9 @@ def run(
 
     blocks = cdiv(threads, items_per_thread * warpgroups * WARPGROUP)
     _check_index(blocks * items_per_thread * warpgroups * WARPGROUP)
-    return run_blocks(numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups)
+    return run_blocks(
+        numbered, inputs, outputs, blocks=blocks, warpgroups=warpgroups, scratch=scratch
+    )
 
 
 def run_blocks(
@@ -115,11 +118,11 @@ def run_resident(
 
     @functools.wraps(body)
     def together(block: Array, warpgroup: Array, *refs: Any) -> None:
-        first, own = warpgroup * launched + block, refs[-len(scratch) :]
+        first, count = warpgroup * launched + block, len(refs) - len(scratch)
 
         def run_next(i: Array, _: None) -> None:
-            shared = (ref.at[warpgroup] for ref in own)
-            body(first + i * stride, 0, *refs[: -len(scratch)], *shared)
+            shared = (ref.at[warpgroup] for ref in refs[count:])
+            body(first + i * stride, 0, *refs[:count], *shared)
             shared_memory.barrier()
 
         loop(lax.div(blocks + stride - 1 - first, stride), run_next, None)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -16,8 +16,10 @@ from jaxlib.mlir.dialects import arith, vector
 from jaxdeform._mosaic import ptx, registers
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
+from jaxdeform._shapes.indexing import cdiv
 
-_ALIGNMENT, _MOSAIC_BYTES = 1024, 2048
+_ALIGNMENT = 1024  # bytes, to which Mosaic rounds up each array
+_BARRIER_BYTES = 8
 
 
 def array(count: int, dtype: DTypeLike, width: int | None = None) -> Any:
@@ -25,10 +27,25 @@ def array(count: int, dtype: DTypeLike, width: int | None = None) -> Any:
     return plgpu.SMEM((count, width) if width else (count,), dtype)
 
 
-def blocks_that_fit(arrays: Sequence[Any], capacity: int) -> int:
-    """How many copies of these arrays fit in so many bytes, beside what Mosaic takes."""
-    size = sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in arrays)
-    return (capacity - _ALIGNMENT * len(arrays) - _MOSAIC_BYTES) // size
+def size(scratch: Sequence[Any], copies: int = 1) -> int:
+    """The bytes that Mosaic takes for a kernel's `scratch`, with so many `copies` of each array."""
+
+    def of(item: Any) -> int:
+        if isinstance(item, plgpu.Barrier):
+            return _BARRIER_BYTES * int(np.prod(item.num_barriers))
+        if isinstance(item, plgpu.RefUnion):
+            return max(map(of, item.refs))
+        if isinstance(item, Sequence):
+            return size(item, copies)
+        exact = copies * math.prod(item.shape) * jnp.dtype(item.dtype).itemsize
+        return cdiv(exact, _ALIGNMENT) * _ALIGNMENT
+
+    return sum(map(of, scratch))
+
+
+def blocks_that_fit(scratch: Sequence[Any], capacity: int, most: int) -> int:
+    """How many copies of a kernel's `scratch`, up to `most`, fit in so many bytes."""
+    return sum(size(scratch, copies) <= capacity for copies in range(1, most + 1))
 
 
 def load(ref: Ref, index: Array, where: Array, offset: int = 0) -> Array:
@@ -128,21 +145,19 @@ def _accesses(memory: ir.Value, index: ir.Value, offset: int) -> list[ptx.Access
     return ptx.Access.all(memory, index, offset, _register(memory), plane)
 
 
-def with_accumulators(count: int, width: int, body: Callable[[Ref], None]) -> list[Array]:
-    """body(ref := jax.new_ref(jnp.zeros((count, 128, width)))); list(ref[...])
+def accumulators(count: int, width: int) -> Any:
+    """The type of `count` float32 vectors for each thread of a block that is one warpgroup."""
+    return plgpu.SMEM((count, WARPGROUP, width), jnp.float32)
 
-    A block must be one warpgroup.
-    """
 
-    def scoped(ref: Ref) -> list[Array]:
-        for i in range(count):
-            ref[i] = registers.zeros(width)
-        body(ref)
-        layout = ptx.thread_layout((WARPGROUP, width))
-        return [plgpu.layout_cast(ref[i], layout) for i in range(count)]
-
-    memory = plgpu.SMEM((count, WARPGROUP, width), jnp.float32)
-    return pl.run_scoped(scoped, memory, collective_axes="warpgroup")
+def with_accumulators(ref: Ref, body: Callable[[], None]) -> list[Array]:
+    """ref[...] = 0; body(); list(ref[...])"""
+    count, _, width = ref.shape
+    for i in range(count):
+        ref[i] = registers.zeros(width)
+    body()
+    layout = ptx.thread_layout((WARPGROUP, width))
+    return [plgpu.layout_cast(ref[i], layout) for i in range(count)]
 
 
 def accumulate(ref: Ref, index: Array, values: Array, factor: Array, where: Array) -> None:

@@ -9,11 +9,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-from jaxdeform._mosaic import ptx, registers
+from jaxdeform._mosaic import ptx, registers, target
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from jaxdeform._shapes.indexing import Index, split_index
 
 IN_A_WARPGROUP = WARPGROUP // WARP
+
+_HALVINGS = "".join(
+    f"shfl.sync.bfly.b32 other, $0, {1 << bit}, 31, 0xffffffff; max.s32 $0, $0, other; "
+    for bit in range(WARP.bit_length() - 1)
+)
+_MAX_BY_SHUFFLES = f"{{ .reg .b32 other; mov.b32 $0, $1; {_HALVINGS}}}"
 
 
 def index(warpgroup: Index = 0) -> Array:
@@ -44,6 +50,9 @@ def reduce_max(counts: Array) -> Array:
 
     Each warp gets the maximum of its own lanes, and so leaves the loop as soon as it can.
     """
+    code = (
+        _MAX_BY_SHUFFLES if target.is_before_ampere() else "redux.sync.max.s32 $0, $1, 0xffffffff;"
+    )
 
     @plgpu.inline_mgpu(
         arg_types=(ptx.thread_layout(counts.shape),),
@@ -51,7 +60,7 @@ def reduce_max(counts: Array) -> Array:
     )
     def reduce(_: Any, counts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         (largest,) = ptx.asm(
-            "redux.sync.max.s32 $0, $1, 0xffffffff;",
+            code,
             results=[ptx.integer(32)],
             operands=ptx.elements(counts.registers.item()),
             side_effects=True,

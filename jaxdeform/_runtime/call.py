@@ -3,7 +3,7 @@
 import functools
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxdeform._runtime import autodiff, batching, lowering, sharding
 from jaxdeform._runtime.launch import Launch
@@ -23,6 +23,7 @@ def call(
 ) -> list[Array]:
     """Applies an op. Optional operands come last, and may be None."""
     arrays = [operand for operand in operands if operand is not None]
+    arrays = arrays if op.differentiable else lax.stop_gradient(arrays)
     if implementation == "xla" or isinstance(implementation, AsIfLarge):
         form = None if implementation == "xla" else implementation
         reference = functools.partial(op.on_xla, batch_axes, form=form)

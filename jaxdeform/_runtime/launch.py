@@ -76,7 +76,8 @@ class Launch:
             return Spec(shape, arrays[position].dtype)
 
         operands = list(map(spec, range(len(wanted))))
-        return kernels.config or self.op.select(operands, wanted, kernels.device or device)
+        device = dataclasses.replace(kernels.device or device, forced=kernels.route)
+        return kernels.config or self.op.select(operands, wanted, device)
 
     def on_xla(self, *arrays: Array) -> list[Array]:
         function = self._xla_forward if self == self.forward else self._xla_derivative

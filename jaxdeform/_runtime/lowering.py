@@ -6,29 +6,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 from jax.interpreters import mlir
 
-from jaxdeform._mosaic import compat
+from jaxdeform._mosaic import compat, target
 from jaxdeform._runtime import sharding
-from jaxdeform._runtime.device import Device, target_gpu
+from jaxdeform._runtime.device import T4, Device, target_gpus
 from jaxdeform._runtime.launch import Launch, launch_p
 
-DTYPES = ("float32", "bfloat16", "float16")
+# Mosaic assembles every kernel for the first card that it sees. This list holds that card.
+_assembled_for: list[Any] = []
 
 
-def why_no_kernels(platform: str, device: Device, dtypes: Sequence[jnp.dtype] = ()) -> str | None:
+def why_no_kernels(platform: str, device: Device) -> str | None:
     """Why the kernels cannot run, if they cannot."""
     if not has_kernels(platform):
         return f"they need an NVIDIA GPU, and this program is for {platform}"
+    found = "{}.{}".format(*device.capability)
+    if device.capability < T4.capability:
+        return f"they need a card of compute capability 7.5, such as a T4, or newer, not {found}"
     if device.capability < compat.OLDEST_CAPABILITY:
-        needed, found = ("{}.{}".format(*c) for c in (compat.OLDEST_CAPABILITY, device.capability))
-        return f"on JAX {jax.__version__} they need compute capability {needed}, not {found}"
-    for dtype in dtypes:
-        if dtype.name not in DTYPES:
-            return f"they take float32, bfloat16 and float16, not {dtype}"
+        return (
+            f"on a card of compute capability {found} they need JAX 0.11, not {jax.__version__}. "
+            "Upgrade JAX, on Python 3.12 or later"
+        )
     return None
 
 
@@ -37,6 +39,9 @@ def has_kernels(platform: str) -> bool:
 
 
 def _why_not_this_program(ctx: Any, launch: Launch) -> str | None:
+    for aval in ctx.avals_in:
+        if aval.dtype.name not in launch.op.dtypes:
+            return f"they take {', '.join(launch.op.dtypes)}, not {aval.dtype}"
     if any(is_symbolic_dim(size) for aval in ctx.avals_in for size in aval.shape):
         return "they need fixed sizes, and this program has symbolic ones"
     if ctx.module_context.lowering_parameters.for_export and not launch.kernels:
@@ -44,12 +49,23 @@ def _why_not_this_program(ctx: Any, launch: Launch) -> str | None:
     return None
 
 
+def _why_not_these_cards(gpus: Sequence[Any]) -> str | None:
+    kinds = {gpu.compute_capability: gpu.device_kind for gpu in (*_assembled_for, *gpus)}
+    if len(kinds) < 2:
+        return None
+    return (
+        "a process can build them for one kind of card, and this one uses "
+        f"{' and '.join(kinds.values())}. Give each kind a process, with CUDA_VISIBLE_DEVICES"
+    )
+
+
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
     platform = platform or next(p for p in ctx.module_context.platforms if p != "cuda")
-    gpu = target_gpu(ctx)
+    gpus = target_gpus(ctx)
+    gpu = gpus[0] if gpus else None
     device = (launch.kernels and launch.kernels.device) or Device.of(gpu)
-    reason = why_no_kernels(platform, device, [aval.dtype for aval in ctx.avals_in])
-    reason = reason or _why_not_this_program(ctx, launch)
+    reason = why_no_kernels(platform, device)
+    reason = reason or _why_not_this_program(ctx, launch) or _why_not_these_cards(gpus)
     if reason and launch.kernels:
         raise ValueError(
             f'{launch.op.name} got implementation="pallas", but the kernels cannot run: {reason}.'
@@ -58,10 +74,13 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
         _warn_once(f"jaxdeform is using XLA, since its kernels cannot run: {reason}.")
 
     takes_xla = reason or any(aval.size == 0 for aval in ctx.avals_in)
+    if not takes_xla:
+        _assembled_for[:] = _assembled_for or gpus[:1]
+    building = target.building_for(gpu, device.capability)
     shardable = launch.shardable(len(ctx.avals_in), len(ctx.avals_out))
     meshes = [aval.sharding.mesh for aval in ctx.avals_in if aval.sharding.mesh.explicit_axes]
     if meshes and not takes_xla:
-        with jax.sharding.use_abstract_mesh(meshes[0]), compat.compiling_for(gpu):
+        with jax.sharding.use_abstract_mesh(meshes[0]), building:
             return mlir.lower_fun(shardable.on_explicit_mesh)(ctx, *values)
 
     ctx = ctx.replace(avals_in=_unsharded(ctx.avals_in), avals_out=_unsharded(ctx.avals_out))
@@ -71,7 +90,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
         if sharding.spans_devices(ctx):
             return mlir.lower_fun(shardable.on_automatic_mesh)(ctx, *values)
         # Pallas keeps a kernel's body, and so the tracers whose shapes that reads. None is used.
-        with jax.enable_x64(False), jax.check_tracer_leaks(False), compat.compiling_for(gpu):
+        with jax.enable_x64(False), jax.check_tracer_leaks(False), building:
             return mlir.lower_fun(functools.partial(launch.on_kernels, device))(ctx, *values)
 
 

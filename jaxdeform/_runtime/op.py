@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._runtime.device import Device
+from jaxdeform._runtime.sharding import replicated
 from jaxdeform._shapes import checks
 
 Implementation = Literal["pallas", "xla"] | None
 Spec = jax.ShapeDtypeStruct
+FLOATS = "float32", "bfloat16", "float16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +23,15 @@ class Kernels:
     """A private `implementation`, for the tests and the benchmark: "pallas", on a route of choice.
 
     Attributes:
-      device: the card whose route to take, in place of the one that runs it.
-      config: the route itself, in place of what `select` would give.
+      device: the card whose routes and instructions to take, in place of the one that runs it.
+      route: the name of a route to take wherever it can run, even if another would be faster.
+      config: the routes themselves, in place of what `select` would give.
       max_elements: a batch goes in chunks whose arrays have no more. Kernels count in int32, and
         their scratch may be a few times as long as their operands.
     """
 
     device: Device | None = None
+    route: str | None = None
     config: Any = None
     max_elements: int = 2**29
 
@@ -59,7 +63,9 @@ class Op(abc.ABC):
 
     name: ClassVar[str]
     parameters: ClassVar[tuple[int, ...]] = ()  # their positions among the operands
-    # Whether `reference` indexes with arrays, whose result JAX cannot give a sharded type.
+    dtypes: ClassVar[tuple[str, ...]] = FLOATS  # that its kernels take
+    differentiable: ClassVar[bool] = True  # if not, it stops gradients, and needs no `backward`
+    # Whether `on_xla` gathers or convolves, in ways whose result JAX cannot give a sharded type.
     gathers: ClassVar[bool] = False
     # Whether `reference` is run again in the backward pass, so that only its inputs are saved.
     # That stops XLA from fusing it with its neighbours, so an op with little to save says no.
@@ -82,7 +88,6 @@ class Op(abc.ABC):
     def forward(self, config: Any, *operands: Any) -> Sequence[Array]:
         """The outputs, by the kernels, for operands with one batch axis. Any shape will do."""
 
-    @abc.abstractmethod
     def backward(
         self,
         config: Any,
@@ -91,6 +96,7 @@ class Op(abc.ABC):
         cotangents: Sequence[Array],
     ) -> Sequence[Array | None]:
         """A gradient for each `wanted` operand, by the kernels. A parameter's is float32."""
+        raise NotImplementedError
 
     def batched_reference(self, batch_axes: int, *operands: Array) -> list[Array]:
         """`reference` over leading axes."""
@@ -125,4 +131,5 @@ def widen(array: Array) -> Array:
 def add_bias(y: Array, bias: Array | None) -> Array:
     if bias is None:
         return y
+    bias = replicated(bias)
     return (widen(y) + lax.broadcast_to_rank(widen(bias), y.ndim)).astype(y.dtype)

@@ -1,23 +1,38 @@
-"""Finds out which kernels a program would run, without running or compiling it."""
+"""A route is one way to run a pass. A `select` lists those that it has, and `choose` takes one."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
-
-import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.launch import launch_p
 
 
-def configs(device: Device, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """The `Config` of each pass of each op in `function(*args)`, in order."""
+class Route:
+    """A frozen dataclass of what a route's kernels need to know, beside their arrays' shapes."""
 
-    def search(jaxpr: Jaxpr) -> Iterator[Any]:
-        for equation in jaxpr.eqns:
-            if equation.primitive is launch_p:
-                yield equation.params["launch"].config([v.aval for v in equation.invars], device)
-            for inner in jaxprs_in_params(equation.params):
-                yield from search(inner)
+    name: ClassVar[str]
 
-    return list(search(jax.make_jaxpr(function)(*args).jaxpr))
+    @property
+    def shared_bytes(self) -> int:
+        """The most that a block takes: `shared_memory.size` of the lists that its kernels use."""
+        return 0
+
+
+def choose(device: Device, *candidates: tuple[Any, bool]) -> Any:
+    """The first route that fits the card and pays, unless the device has one `forced`.
+
+    A candidate is a `Route`, or None if that cannot take the call, and whether it pays.
+    """
+    able = [(route, pays) for route, pays in candidates if route and fits(route, device)]
+    forced = [route for route, _ in able if route.name == device.forced]
+    return (forced or [route for route, pays in able if pays])[0]
+
+
+def fits(route: Route, device: Device) -> bool:
+    return route.shared_bytes <= device.shared_memory
+
+
+def names(config: Any) -> Iterator[str]:
+    """Those of the routes in a `Config`."""
+    parts = (getattr(config, field.name) for field in dataclasses.fields(config))
+    return (part.name for part in parts if isinstance(part, Route))

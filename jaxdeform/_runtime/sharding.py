@@ -44,6 +44,14 @@ def vary_together(arrays: Sequence[Array]) -> list[Array]:
     return [lax.pcast(a, m, to="varying") if m else a for a, m in zip(arrays, missing, strict=True)]
 
 
+def replicated(array: Array) -> Array:
+    """On an explicit mesh, a sharded parameter could clash with the batch it is added to."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
 def left_to_xla(function: Function, arrays: Sequence[Array], leading: int) -> list[Array]:
     """Calls `function` with any explicit mesh made automatic. Results follow the first's batch."""
     meshes = [jax.typeof(array).sharding.mesh for array in arrays]

@@ -9,10 +9,11 @@ from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ImageGradient
 from jaxdeform._sampling.layouts import Layout, Sums
+from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._sampling.weighted_sum import WeightedSum
-from jaxdeform._shapes.indexing import Shape, cdiv
+from jaxdeform._shapes.indexing import cdiv
 
 # Two samples are eight loads in 2-D. More cost registers, and so the warps that hide the wait.
 _SAMPLES_IN_FLIGHT = 2
@@ -33,7 +34,7 @@ class Config:
 
 def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:
     subwarp = row_subwarp(x, layout)
-    in_flight = 1 if sampler.mode == "cubic" else _SAMPLES_IN_FLIGHT
+    in_flight = 1 if sampler.span > 2 else _SAMPLES_IN_FLIGHT
     # Lanes with no sample still go through a stencil's arithmetic, which costs about as much as a
     # sample's tile. So a subwarp keeps at least a tile for each of its lanes.
     fewest, owners = max(in_flight, cdiv(subwarp.lanes, subwarp.tiles)), subwarp.lanes
@@ -42,10 +43,12 @@ def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:
     return Gather(subwarp, in_flight, owners)
 
 
-def weighted_sum(sampler: Sampler, x: Spec, points: Points, query_grid: Shape) -> WeightedSum:
+def weighted_sum(sampler: Sampler, x: Spec, points: Points) -> WeightedSum:
     # Sparse samples miss the caches, so their gradients have longer waits to overlap.
     gradients = _SAMPLES_IN_FLIGHT if are_sparse(sampler, points) else 1
     subwarp = row_subwarp(x, Sums(x.shape[-1]))
+    # Neighbouring windows overlap, so a block takes a patch. Nothing says where other queries lie.
+    query_grid = sampler.window.output if isinstance(sampler, WindowSampler) else points.shape[1:2]
     return WeightedSum(subwarp, query_grid, _PATCH_HEIGHT, _SAMPLES_IN_FLIGHT, gradients)
 
 

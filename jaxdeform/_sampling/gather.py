@@ -22,6 +22,7 @@ from jaxdeform._mosaic import grid, registers
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.layouts import Columns
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample, blend, load_corners
@@ -29,7 +30,9 @@ from jaxdeform._shapes.indexing import Index, split_index, unravel
 
 
 @dataclasses.dataclass(frozen=True)
-class Gather:
+class Gather(Route):
+    name = "columns"
+
     subwarp: Subwarp
     samples_in_flight: int
     owners: int  # the first lanes of a subwarp, which own a sample each for the gradients

@@ -1,28 +1,63 @@
 """Along one axis, the weight of each pixel that a sample reads, and its derivative."""
 
-from typing import Any, Literal
+import abc
+import dataclasses
+from typing import Any, ClassVar
 
 from jax import Array
 
-Mode = Literal["nearest", "linear", "cubic"]
 
-SPANS = {"nearest": 1, "linear": 2, "cubic": 4}  # the pixels that a sample reads
-_A = -0.75  # of Keys' cubic, as in torch and OpenCV
+@dataclasses.dataclass(frozen=True)
+class Interpolation(abc.ABC):
+    """Its methods take a sample that is `t` of the way from one pixel to the next."""
+
+    span: ClassVar[int]  # the pixels that a sample reads
+
+    @abc.abstractmethod
+    def weights(self, t: Array) -> list[Array]: ...
+
+    @abc.abstractmethod
+    def slopes(self, t: Array, slope: Any) -> list[Any]:
+        """The derivatives of `weights`, where that of `t` is `slope`."""
 
 
-def weights(mode: Mode, t: Array) -> list[Array]:
-    """For a sample that is `t` of the way between two pixels. For the nearest, `t` is 0 or NaN."""
-    u = 1 - t
-    if mode == "cubic":
-        near = [((_A + 2) * d - (_A + 3)) * d * d + 1 for d in (t, u)]
-        return [_A * t * u * u, *near, _A * u * t * t]
-    return [u, t][: SPANS[mode]]
+class Nearest(Interpolation):
+    """Its sampler rounds the position, so `t` is 0 or NaN."""
+
+    span = 1
+
+    def weights(self, t: Array) -> list[Array]:
+        return [1 - t]
+
+    def slopes(self, t: Array, slope: Any) -> list[Any]:
+        return [-slope]
 
 
-def slopes(mode: Mode, t: Array, slope: Any) -> list[Any]:
-    """The derivatives of `weights`, where that of `t` is `slope`."""
-    if mode != "cubic":
-        return [-slope, slope][: SPANS[mode]]
-    u = 1 - t
-    near = [(3 * (_A + 2) * d - 2 * (_A + 3)) * d for d in (t, u)]
-    return [slope * s for s in (_A * u * (u - 2 * t), near[0], -near[1], _A * t * (2 * u - t))]
+class Linear(Interpolation):
+    span = 2
+
+    def weights(self, t: Array) -> list[Array]:
+        return [1 - t, t]
+
+    def slopes(self, t: Array, slope: Any) -> list[Any]:
+        return [-slope, slope]
+
+
+class Cubic(Interpolation):
+    """Keys' kernel, as in torch and OpenCV."""
+
+    span = 4
+    _A = -0.75
+
+    def weights(self, t: Array) -> list[Array]:
+        a, u = self._A, 1 - t
+        near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, u)]
+        return [a * t * u * u, *near, a * u * t * t]
+
+    def slopes(self, t: Array, slope: Any) -> list[Any]:
+        a, u = self._A, 1 - t
+        near = [(3 * (a + 2) * d - 2 * (a + 3)) * d for d in (t, u)]
+        return [slope * s for s in (a * u * (u - 2 * t), near[0], -near[1], a * t * (2 * u - t))]
+
+
+NEAREST, LINEAR, CUBIC = Nearest(), Linear(), Cubic()

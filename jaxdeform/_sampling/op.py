@@ -1,4 +1,4 @@
-"""The passes that the sampling ops share. Each op arranges its operands, and picks a `Config`."""
+"""The passes that the sampling ops share. Each op says how its operands are arranged."""
 
 import abc
 import dataclasses
@@ -12,9 +12,11 @@ from jax import Array
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.queries import Chunk, Queries, QueryOp
+from jaxdeform._sampling import config as routes
 from jaxdeform._sampling import gather, reference, weighted_sum
 from jaxdeform._sampling.config import Config
 from jaxdeform._sampling.image_gradient import image_gradient
+from jaxdeform._sampling.image_gradient.config import select as select_image_gradient
 from jaxdeform._sampling.layouts import Columns, Layout, Sums
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Sampler
@@ -43,15 +45,15 @@ class SamplingOp(QueryOp):
         """For one example."""
 
     @abc.abstractmethod
-    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        """`select`, for the types that `arrange` gives."""
+    def select_samples(self, x: Spec, points: Points) -> Any:
+        """The route of the forward pass, for the types that `arrange` gives."""
 
     @abc.abstractmethod
     def combine(self, samples: Array) -> Array:
         """The output, from what `reference.sample` returns."""
 
     @abc.abstractmethod
-    def layout(self, x: Array) -> Layout: ...
+    def layout(self, x: Array | Spec) -> Layout: ...
 
     @abc.abstractmethod
     def point_gradients(self, config: Any, x: Array, points: Points, dy: Array) -> Points: ...
@@ -69,7 +71,11 @@ class SamplingOp(QueryOp):
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         x, points = jax.eval_shape(self.arrange, *operands)
-        return self.select_arranged(x, points, device)
+        # Its kernels take corners that lie side by side, so padding that folds is written out.
+        sampler = self.sampler.unfolded()
+        padded = Spec((x.shape[0], sampler.pixels, *x.shape[2:]), x.dtype)
+        to_image = select_image_gradient(sampler, padded, points, self.layout(x), device)
+        return Config(self.select_samples(x, points), to_image)
 
     def backward(
         self,
@@ -97,8 +103,11 @@ class GatheringOp(SamplingOp):
     def combine(self, samples: Array) -> Array:
         return samples.swapaxes(1, 2)
 
-    def layout(self, x: Array) -> Columns:
+    def layout(self, x: Array | Spec) -> Columns:
         return Columns(x.shape[-2] * x.shape[-1])
+
+    def select_samples(self, x: Spec, points: Points) -> gather.Gather:
+        return routes.gather(self.sampler, x, points, self.layout(x))
 
     def forward(self, config: Any, *operands: Array) -> list[Array]:
         x, points = self.arrange(*operands)
@@ -115,8 +124,11 @@ class SummingOp(SamplingOp):
     def combine(self, samples: Array) -> Array:
         return reference.sum_points(samples)
 
-    def layout(self, x: Array) -> Sums:
+    def layout(self, x: Array | Spec) -> Sums:
         return Sums(x.shape[-1])
+
+    def select_samples(self, x: Spec, points: Points) -> weighted_sum.WeightedSum:
+        return routes.weighted_sum(self.sampler, x, points)
 
     def forward(self, config: Any, *operands: Array) -> list[Array]:
         return [weighted_sum.sums(config.samples, self.sampler, *self.arrange(*operands))]

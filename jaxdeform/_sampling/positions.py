@@ -8,6 +8,8 @@ from typing import Any, get_args
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdeform._mosaic import floats
+from jaxdeform._sampling.interpolation import LINEAR, NEAREST
 from jaxdeform._sampling.sampler import Axis, Border, Sampler, bounded, split
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import exceeds
@@ -28,6 +30,7 @@ class WindowSampler(Sampler):
         cls, window: Window, border: Border, scale: float = 1.0, remove_center: bool = False
     ) -> "WindowSampler":
         checks.one_of("border", border, get_args(Border))
+        remove_center = checks.flag("remove_center", remove_center)
         if remove_center and (window.taps % 2 == 0 or window.taps == 1):
             raise ValueError(
                 f"remove_center needs odd sizes and more than one tap, but kernel_size is "
@@ -36,7 +39,7 @@ class WindowSampler(Sampler):
         if exceeds(math.prod(window.output), 2**31 - 1):
             raise ValueError(f"An output must have fewer than 2**31 pixels, not {window.output}.")
         scale = checks.number("offset_scale", scale)
-        return cls((window.image,), border, "linear", window, scale, bool(remove_center))
+        return cls((window.image,), border, LINEAR, window, scale, remove_center)
 
     @property
     def points(self) -> int:
@@ -73,7 +76,7 @@ class LevelSampler(Sampler):
     def of(
         cls, levels: tuple[Shape, ...], border: Border, method: str, points: Shape
     ) -> "LevelSampler":
-        return cls(levels, border, "linear" if method == "bilinear" else "nearest", points)
+        return cls(levels, border, LINEAR if method == "bilinear" else NEAREST, points)
 
     def on_level(self, point: Array, values: Sequence[Any]) -> Any:
         return pick(point, starts(self.points), values)
@@ -83,9 +86,9 @@ class LevelSampler(Sampler):
         for location, sizes in zip(coordinates, zip(*self.levels, strict=True), strict=True):
             size = self.on_level(point, sizes)
             scale = jnp.asarray(size, location.dtype)
-            if self.mode == "linear":
+            if self.span > 1:
                 axes.append(Axis(*split(bounded(location * scale) - 0.5), scale, size))
             else:
-                low, fraction = split(jnp.clip(bounded(location * scale) + 0.5, 0, scale - 1))
+                low, fraction = split(floats.clip(bounded(location * scale) + 0.5, 0, scale - 1))
                 axes.append(Axis(low, 0 * fraction, 0.0, size))  # which keeps a NaN
         return axes

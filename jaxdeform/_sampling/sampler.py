@@ -15,7 +15,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._sampling import interpolation
+from jaxdeform._mosaic import floats
+from jaxdeform._sampling.interpolation import Interpolation
 from jaxdeform._shapes.forms import exceeds
 from jaxdeform._shapes.indexing import (
     Index,
@@ -33,7 +34,7 @@ from jaxdeform._shapes.window import LONGEST_AXIS
 Border = Literal["zeros", "mmcv", "caffe"]
 
 # Outside every image, yet small enough that adding a pixel's index cannot overflow an int32.
-_FAR = 1e9
+FAR = 1e9
 
 
 class Axis(NamedTuple):
@@ -51,12 +52,12 @@ def bounded(position: Array) -> Array:
     Bound each product before adding to it. Otherwise one compiler fuses the two and another does
     not, and a position next to a pixel's edge falls into different cells.
     """
-    return jnp.clip(position, -_FAR, _FAR)
+    return floats.clip(position, -FAR, FAR)
 
 
 def split(position: Array) -> tuple[Array, Array]:
     """A `bounded` position's floor, as an int32, and the rest. NaN gives a floor far outside."""
-    whole = jnp.where(position == position, position, _FAR).astype(jnp.int32)
+    whole = jnp.where(position == position, position, FAR).astype(jnp.int32)
     whole = jnp.where(whole.astype(position.dtype) > position, whole - 1, whole)
     return whole, position - whole.astype(position.dtype)
 
@@ -73,7 +74,7 @@ class Stencil:
     """The corners around a sample. Lists run over `corners`."""
 
     axes: Sequence[Axis]
-    mode: interpolation.Mode
+    interpolation: Interpolation
     live: Any  # False where the sample reads nothing at all
     first_pixel: Index  # of the sample's level
     first_cell: Index
@@ -81,13 +82,13 @@ class Stencil:
 
     @property
     def corners(self) -> list[Shape]:
-        return _corners(self.mode, len(self.axes))
+        return _corners(self.interpolation.span, len(self.axes))
 
     def pixels(self) -> list[tuple[Array, Array]]:
         """Each corner's flat pixel index, and whether it is to be read."""
         sizes = [axis.size for axis in self.axes]
         if self.fold:
-            steps = range(interpolation.SPANS[self.mode])
+            steps = range(self.interpolation.span)
             indices = [[self.fold(axis.low + i, axis.size) for i in steps] for axis in self.axes]
             known = every(axis.fraction == axis.fraction for axis in self.axes)
             return [(ravel(place, sizes), known) for place in itertools.product(*indices)]
@@ -133,10 +134,10 @@ class Stencil:
         )
 
     def _weights(self) -> list[list[Any]]:
-        return [interpolation.weights(self.mode, axis.fraction) for axis in self.axes]
+        return [self.interpolation.weights(axis.fraction) for axis in self.axes]
 
     def _slopes(self, along: int) -> list[Any]:
-        return interpolation.slopes(self.mode, self.axes[along].fraction, self.axes[along].slope)
+        return self.interpolation.slopes(self.axes[along].fraction, self.axes[along].slope)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +146,7 @@ class Sampler(abc.ABC):
 
     levels: tuple[Shape, ...]  # the images' sizes
     border: Border
-    mode: interpolation.Mode
+    interpolation: Interpolation
 
     # Whether an op's coordinates are (x, y), the reverse of the order of the axes.
     x_first: ClassVar[bool] = False
@@ -173,7 +174,7 @@ class Sampler(abc.ABC):
     @property
     def span(self) -> int:
         """The pixels that a sample reads along each axis."""
-        return interpolation.SPANS[self.mode]
+        return self.interpolation.span
 
     @property
     def fill(self) -> float:
@@ -188,9 +189,13 @@ class Sampler(abc.ABC):
     def fold(self, index: Array, size: int) -> Array:
         return index
 
+    def unfolded(self) -> "Sampler":
+        """The same samples, on an image that has as much padding as any folded corner reaches."""
+        return self
+
     @property
     def corners(self) -> list[Shape]:
-        return _corners(self.mode, self.rank)
+        return _corners(self.span, self.rank)
 
     @property
     def pixels(self) -> int:
@@ -218,11 +223,13 @@ class Sampler(abc.ABC):
             axes = [_hold_last_pixel(axis) for axis in axes]
         firsts = (self.on_level(point, f[:-1]) for f in (self._first_pixels, self._first_cells))
         pixel, cell = firsts
-        return Stencil(axes, self.mode, live, pixel, cell, self.fold if self.folds else None)
+        return Stencil(
+            axes, self.interpolation, live, pixel, cell, self.fold if self.folds else None
+        )
 
     def coefficients(self, fractions: Sequence[Array], scale: Any) -> list[Array]:
         """`Stencil.coefficients`, from the fractions alone. The nearest pixel needs none."""
-        return _products(scale, [interpolation.weights(self.mode, t) for t in fractions])
+        return _products(scale, [self.interpolation.weights(t) for t in fractions])
 
     def cells_around(self, pixel: Array) -> list[tuple[Array, Any]]:
         """The cells whose samples read a pixel, each with the number of the corner that it is.
@@ -236,7 +243,7 @@ class Sampler(abc.ABC):
         cells = []
         for parity in self.corners:
             corner: Any = parity
-            if self.mode == "linear":
+            if self.span == 2:
                 corner = [(index + bit) & 1 for index, bit in zip(place, parity, strict=True)]
             cell = [index + 1 - step for index, step in zip(place, corner, strict=True)]
             flat = here(self._first_cells[:-1]) + ravel(cell, [size + 1 for size in image])
@@ -252,8 +259,8 @@ class Sampler(abc.ABC):
         return starts(self.level_cells)
 
 
-def _corners(mode: interpolation.Mode, rank: int) -> list[Shape]:
-    return list(itertools.product(range(interpolation.SPANS[mode]), repeat=rank))
+def _corners(span: int, rank: int) -> list[Shape]:
+    return list(itertools.product(range(span), repeat=rank))
 
 
 def _products(scale: Any, factors: Sequence[Sequence[Any]]) -> list[Array]:

@@ -20,6 +20,7 @@ from jaxdeform._mosaic import grid, registers
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample, load_corners
@@ -29,7 +30,9 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class WeightedSum:
+class WeightedSum(Route):
+    name = "sums"
+
     subwarp: Subwarp
     query_grid: Shape  # how an image's queries lie, so that a block can take neighbours
     patch_height: int

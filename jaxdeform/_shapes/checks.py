@@ -1,13 +1,15 @@
 """Argument checks that several ops share. An error names the argument, and what would fit."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import Tracer
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
@@ -71,6 +73,23 @@ def above_zero(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be above zero, but it is {value}.")
 
 
+def precision(value: Any) -> Any:
+    """A pair of `lax.Precision`s, or an algorithm: what a product would have if traced now.
+
+    The kernels are traced late, when a `default_matmul_precision` block may have ended.
+    """
+    value = jax.default_matmul_precision.value if value is None else value
+    return _canonical_precision(tuple(value) if isinstance(value, list) else value)
+
+
+@functools.lru_cache(typed=True)
+def _canonical_precision(value: Any) -> Any:
+    """Only a product knows all the forms that JAX takes."""
+    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    dot = functools.partial(lax.dot, precision=lax.Precision.DEFAULT if value is None else value)
+    return jax.make_jaxpr(dot)(matrix, matrix).eqns[-1].params["precision"]
+
+
 def floating(name: str, array: ArrayLike) -> Array:
     if array is None:
         raise TypeError(f"{name} must be a floating-point array, but it is None.")
@@ -115,7 +134,7 @@ def addressable(name: str, shape: Shape) -> None:
 
 
 def fine_enough(name: str, array: Array, pixels: Sequence[Any]) -> None:
-    """Warns of 16-bit normalised coordinates, where 1 stands for any of these numbers of pixels."""
+    """Warns of 16-bit coordinates that are too coarse to span any of these numbers of pixels."""
     spacing = float(jnp.finfo(array.dtype).eps) / 2  # just below 1
     steps = [spacing * count for count in pixels if not is_symbolic_dim(count)]
     if array.dtype.itemsize < 4 and max(steps, default=0) > _COARSEST_STEP:

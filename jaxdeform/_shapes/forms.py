@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.export import is_symbolic_dim
@@ -12,7 +13,23 @@ from jax.export import is_symbolic_dim
 
 def as_array(value: Any) -> Array:
     """From a JAX array, a NumPy array or a torch tensor."""
-    return jnp.asarray(from_tensor(value))
+    value = from_tensor(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu" and value.size:
+        _check_narrowing(value)
+    return jnp.asarray(value)
+
+
+def _check_narrowing(integers: np.ndarray | np.generic) -> None:
+    """Unless `jax_enable_x64` is set, JAX keeps an integer's low 32 bits, without a word."""
+    held = np.iinfo(jax.dtypes.canonicalize_dtype(integers.dtype))
+    if held.dtype == integers.dtype:
+        return
+    for extreme in integers.min(), integers.max():
+        if not held.min <= extreme <= held.max:
+            raise ValueError(
+                f"An array of {integers.dtype} holds {extreme}, which does not fit JAX's "
+                f"{held.dtype}. Renumber its values, or set jax_enable_x64."
+            )
 
 
 def from_tensor(value: Any) -> Any:

@@ -109,9 +109,26 @@ class Window:
         """Writes out padding that repeats the image, so that an op need know only zeros."""
         if not self.repeats:
             return self, x
-        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - self.rank - 1), *self.padding, (0, 0)], self.repeats)
+        for axis, pads in enumerate(self.padding, start=x.ndim - self.rank - 1):
+            x = _repeat(x, axis, pads, self.repeats)
         image = x.shape[-self.rank - 1 : -1]
         return Window(image, self.size, self.strides, self.dilation, ((0, 0),) * self.rank), x
+
+    def cropped(self) -> tuple["Window", tuple[slice, ...]]:
+        """The same sums without the taps that only ever read padding, and which taps are left."""
+        if any(map(is_symbolic_dim, self.image)):
+            return self, (slice(None),) * self.rank
+        taps, padding = [], []
+        for axis, (low, high) in enumerate(self.padding):
+            size, step = self.size[axis], self.dilation[axis]
+            first = min(
+                max(cdiv(-self.position(axis, self.output[axis] - 1, 0), step), 0), size - 1
+            )
+            end = min(max(cdiv(self.image[axis] + low, step), first + 1), size)
+            taps.append(slice(first, end))
+            padding.append((low - first * step, high - (size - end) * step))
+        left = tuple(kept.stop - kept.start for kept in taps)
+        return dataclasses.replace(self, size=left, padding=tuple(padding)), tuple(taps)
 
     def position(self, axis: int, output: Any, tap: Any) -> Any:
         """The pixel under a tap, along one axis."""
@@ -181,6 +198,16 @@ def padding_rule(padding: Padding, rank: int) -> str | Pairs:
             f"or an int or a (low, high) pair for each of {rank} spatial axes, but got {padding!r}."
         )
     return tuple((int(low), int(high)) for low, high in pairs)
+
+
+def _repeat(x: Array, axis: int, pads: tuple[int, int], mode: str) -> Array:
+    """`jnp.pad` along one axis, which by itself takes no symbolic size."""
+    size = x.shape[axis]
+    if not is_symbolic_dim(size):
+        return jnp.pad(x, [pads if a == axis else (0, 0) for a in range(x.ndim)], mode)
+    period = size if mode == "wrap" else max_dim(2 * size - 2, 1)
+    index = (lax.iota(jnp.int32, size + sum(pads)) - pads[0]) % jnp.int32(period)
+    return jnp.take(x, jnp.where(index < size, index, period - index), axis, mode="clip")
 
 
 def _rank(name: str, size: Any) -> int:

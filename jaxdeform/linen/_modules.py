@@ -19,9 +19,8 @@ from jaxdeform._layers import (
     predictor,
     rearrange,
 )
-from jaxdeform._layers.fields import own_fields
+from jaxdeform._layers.fields import as_field, own_fields
 from jaxdeform._ops.roi_align.api import check_maps
-from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform.points import SamplingPoints
 from jaxdeform.points._collect import NAME
@@ -70,8 +69,8 @@ class _Builder:
 
 class _Module(nn.Module):
     def __post_init__(self) -> None:
-        for name in own_fields(type(self)):  # which must be hashable, for `jit`
-            object.__setattr__(self, name, plain(getattr(self, name)))
+        for name in own_fields(type(self)):
+            object.__setattr__(self, name, as_field(type(self), name, getattr(self, name)))
         super().__post_init__()
 
     @nn.nowrap

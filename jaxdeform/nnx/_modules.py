@@ -17,10 +17,9 @@ from jaxdeform._layers import (
     predictor,
     rearrange,
 )
-from jaxdeform._layers.fields import own_fields
+from jaxdeform._layers.fields import as_field, own_fields
 from jaxdeform._ops.roi_align.api import check_maps
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.forms import plain
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform.nnx._flax import nnx
 from jaxdeform.nnx._initializer import HeldInitializer
@@ -90,7 +89,7 @@ class _Module(nnx.Module):
         # Before NNX sees a field: it would take an array for data, and trace it.
         if name in own_fields(type(self)):
             is_initializer = name.endswith("_init") and callable(value)
-            value = HeldInitializer(value) if is_initializer else plain(value)
+            value = HeldInitializer(value) if is_initializer else as_field(type(self), name, value)
         super().__setattr__(name, value)
 
     def _sow_points(self, locate: Callable[[], SamplingPoints]) -> None:

@@ -5,7 +5,7 @@ import re
 
 from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Kernels
-from jaxdeform._runtime.routes import configs
+from jaxdeform._runtime.selections import configs
 from jaxdeform._sampling.image_gradient import ByBins, ByBitsets
 from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 

@@ -55,8 +55,7 @@ def block_expand(
     """
     x, block = as_array(x), window_size("block", block)
     batch, image, _ = checks.image(x, len(block))
-    check_padding(padding)
-    window = Window.of(image, block, strides, padding, kernel_dilation, ceil_mode)
+    window = _window(image, block, strides, padding, kernel_dilation, ceil_mode)
     return _call(BlockExpand, window, order, implementation, batch, x)
 
 
@@ -130,8 +129,7 @@ def block_shrink(
         raise ValueError(f"size and block must have the same length. Got {size} and {block}.")
     if blocks.dtype == bool:
         raise TypeError("blocks are summed, so they must be numbers, but their dtype is bool.")
-    check_padding(padding)
-    window = Window.of(size, block, strides, padding, kernel_dilation, ceil_mode)
+    window = _window(size, block, strides, padding, kernel_dilation, ceil_mode)
     batch, out = blocks.shape[: -len(size) - 1], blocks.shape[-len(size) - 1 : -1]
     if out != window.output or blocks.shape[-1] % window.taps or not blocks.shape[-1]:
         raise ValueError(
@@ -144,6 +142,13 @@ def block_shrink(
 def check_padding(padding: Padding) -> None:
     if isinstance(padding, str) and padding.upper() in REPEATING:
         raise ValueError(f"padding={padding!r} is for convolutions. Pad with jnp.pad beforehand.")
+
+
+def _window(
+    image: Shape, block: Shape, strides: Steps, padding: Padding, dilation: Steps, ceil_mode: bool
+) -> Window:
+    check_padding(padding)
+    return Window.of(image, block, strides, padding, dilation, checks.flag("ceil_mode", ceil_mode))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._runtime.op import widen
+from jaxdeform._shapes.forms import exceeds
 from jaxdeform._shapes.window import Window
 
 # XLA runs a stack of slices faster than a gather, but takes long to compile many, and can
@@ -24,11 +25,19 @@ def shrink(window: Window, by_channel: bool, blocks: Array) -> Array:
 
 
 def _rows(window: Window, by_channel: bool, x: Array) -> Array:
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(*pads, 0) for pads in (*window.padding, (0, 0))])
+    unwritten = [_is_mostly_padding(window, axis) for axis in range(window.rank)]
+    padding = [
+        (0, 0) if skip else pads for skip, pads in zip(unwritten, window.padding, strict=True)
+    ]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(*pads, 0) for pads in (*padding, (0, 0))])
     # From the last axis to the first, each becomes two: (output, tap).
     for axis in reversed(range(window.rank)):
         out, size, stride = window.output[axis], window.size[axis], window.strides[axis]
-        if stride == size == window.extent[axis]:
+        if unwritten[axis]:
+            pixels = _pixels(window, axis) - window.padding[axis][0]
+            pixels = jnp.where(pixels < 0, window.image[axis], pixels)
+            x = jnp.take(x, pixels, axis, mode="fill", fill_value=0)
+        elif stride == size == window.extent[axis]:
             x = lax.slice_in_dim(x, 0, out * size, axis=axis)
             x = x.reshape(*x.shape[:axis], out, size, *x.shape[axis + 1 :])
         elif size > _MOST_SLICES or (stride > 1 and out != 1):
@@ -39,6 +48,12 @@ def _rows(window: Window, by_channel: bool, x: Array) -> Array:
     outputs, taps, channel = range(0, x.ndim - 1, 2), range(1, x.ndim - 1, 2), x.ndim - 1
     row = [channel, *taps] if by_channel else [*taps, channel]
     return x.transpose(*outputs, *row).reshape(*window.output, -1)
+
+
+def _is_mostly_padding(window: Window, axis: int) -> bool:
+    """Whether the padding is longer than the image and all its taps, as under a huge dilation."""
+    spare = sum(window.padding[axis]) - window.image[axis] - window.output[axis] * window.size[axis]
+    return exceeds(spare, 0)
 
 
 def _pixels(window: Window, axis: int) -> Array:

@@ -6,10 +6,6 @@ from typing import Any
 
 from jax import Array
 
-from jaxdeform._ops.deform_attention.config import select
-from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.config import Config
 from jaxdeform._sampling.op import SummingOp
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.samples import Points
@@ -28,6 +24,3 @@ class DeformAttention(SummingOp):
 
     def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
         return coordinates.shape[0], math.prod(x.shape[1:])
-
-    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device)

@@ -88,9 +88,7 @@ def deform_conv(
     window, x = window.pad(x)
     sampler = WindowSampler.over(window, border)
     check_implementation(implementation)
-    # The kernels are traced late, when a `default_matmul_precision` block may have ended.
-    precision = precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
-    precision = tuple(precision) if isinstance(precision, list) else precision
+    precision = checks.precision(precision)
     product = Product(window.taps, channels, groups, channels // group_channels, precision)
     op = DeformConv(sampler, product)
     return _deform_conv(op, implementation, x, offset, kernel, mask, checks.bias(bias, features))

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import jax
+
 from jaxdeform._ops.deform_conv.fused import config as fused
 from jaxdeform._ops.deform_conv.fused.backward import FusedBackward, bytes_a_pixel
 from jaxdeform._ops.deform_conv.fused.forward import FusedForward
@@ -11,6 +13,7 @@ from jaxdeform._ops.deform_conv.fused.planes import Planes
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import choose
 from jaxdeform._sampling.config import gather
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ImageGradient
@@ -56,34 +59,36 @@ def select(
 ) -> Config:
     """For an `(images, pixels, groups, depth)` input. `wanted` is as the op orders its operands."""
     _, want_offset, want_kernel, *want_mask = wanted
-    pixels, corners = math.prod(points.shape[:2]), len(sampler.corners)
+    pixels = math.prod(points.shape[:2])
     columns = gather(sampler, x, points, product.layout)
     tiling = fused.select_tiling(product, x, kernel, device)
-
-    forward = None
-    countable = pixels * kernel.shape[-1] < 2**31  # on the columns' route, XLA writes the output
-    if tiling and countable:
-        forward = fused.select_forward(tiling, pixels, device)
-        forward = forward if fused.forward_pays(forward, pixels, device) else None
-
-    backward = None
     column_bytes = product.taps * product.channels * x.dtype.itemsize
     sort_bytes = product.taps * product.offset_groups * scratch_per_sample(sampler)
-    # The fused backward pass pays by reading each corner once, for both of its gradients.
-    both = want_kernel and (want_offset or any(want_mask))
-    if tiling and both and fused.backward_pays(tiling, pixels, device):
-        chunk = _chunk(x, points, bytes_a_pixel(tiling, corners) + sort_bytes)
-        backward = fused.select_backward(tiling, corners, chunk.images * chunk.queries, device)
-    if not backward:
-        chunk = _chunk(x, points, 2 * column_bytes + sort_bytes)  # the columns and their cotangent
 
-    layout: Layout = Planes(x.shape[-1], backward.tiling.tile) if backward else product.layout
+    forward = backward = columns
+    if tiling and pixels * kernel.shape[-1] < 2**31:  # on the columns' route, XLA writes the output
+        route = fused.select_forward(tiling, pixels, device)
+        pays = fused.forward_pays(route, pixels, device)
+        forward = choose(device, (route, pays), (columns, True))
+    # The fused backward pass pays by reading each corner once, for both of its gradients.
+    if tiling and want_kernel and (want_offset or any(want_mask)):
+        chunk = _chunk(x, points, bytes_a_pixel(tiling) + sort_bytes)
+        both = fused.select_backward(tiling, chunk.images * chunk.queries, device)
+        pays = fused.backward_pays(tiling, pixels, device)
+        backward = choose(device, (both, pays), (columns, True))
+
+    layout: Layout = product.layout
+    if isinstance(backward, FusedBackward):
+        layout = Planes(x.shape[-1], backward.tiling.tile)
+    else:
+        chunk = _chunk(x, points, 2 * column_bytes + sort_bytes)  # the columns and their cotangent
     its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
-    shape = chunk.images, chunk.queries, *points.coordinates.shape[2:]
-    its_points = Points(Spec(shape, points.coordinates.dtype), None)
+    its_points = jax.tree.map(
+        lambda a: Spec((chunk.images, chunk.queries, *a.shape[2:]), a.dtype), points
+    )
     return Config(
-        forward or columns,
-        backward or columns,
+        forward,
+        backward,
         image_gradient.select(sampler, its_x, its_points, layout, device),
         forward_chunk=_chunk(x, points, column_bytes),
         backward_chunk=chunk,
@@ -95,7 +100,7 @@ def _transposes_dy(product: Product, kernel: Spec, device: Device) -> bool:
     """Hopper's tensor cores read tf32 only along the sum, so a product that must transpose both of
     its operands is slow. That shows where they, and not the memory, limit it.
     """
-    in_tf32 = kernel.dtype.itemsize == 4 and product.allows_tf32
+    in_tf32 = kernel.dtype.itemsize == 4 and product.suits_tensor_cores(kernel.dtype)
     rows, features = math.prod(kernel.shape[:-1]), kernel.shape[-1] // product.weight_groups
     return in_tf32 and device.is_hopper and features > 128 and rows > 4 * features
 

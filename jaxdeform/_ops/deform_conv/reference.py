@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdeform._runtime.queries import Chunk, Queries, Scratch
@@ -14,11 +15,12 @@ from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.reference import sample, scratch
 from jaxdeform._sampling.samples import Points
 
-# The precisions at which XLA multiplies float32 as tf32 on a GPU.
-_TF32 = {
-    *(lax.Precision.DEFAULT, "default", "bfloat16", "fastest"),
-    *(lax.Precision.HIGH, "high", "tensorfloat32"),
-    *(lax.DotAlgorithmPreset.TF32_TF32_F32, "TF32_TF32_F32"),
+_Preset = lax.DotAlgorithmPreset
+# What the tensor cores do with each dtype, by its name among JAX's algorithms.
+_ALGORITHMS = {
+    "float32": _Preset.TF32_TF32_F32,
+    "bfloat16": _Preset.BF16_BF16_F32,
+    "float16": _Preset.F16_F16_F32,
 }
 
 
@@ -30,17 +32,17 @@ class Product:
     channels: int
     offset_groups: int
     weight_groups: int
-    precision: Any
+    precision: Any  # as `checks.precision` gives it
 
     @property
     def layout(self) -> Columns:
         return Columns(self.channels, math.lcm(self.offset_groups, self.weight_groups))
 
-    @property
-    def allows_tf32(self) -> bool:
-        return _TF32.issuperset(
-            self.precision if type(self.precision) is tuple else [self.precision]
-        )
+    def suits_tensor_cores(self, dtype: np.dtype) -> bool:
+        """Whether XLA, on a GPU, would multiply this dtype as they do: float32 as tf32."""
+        if type(self.precision) is tuple:  # of each operand, which changes nothing in 16 bits
+            return dtype.itemsize == 2 or lax.Precision.HIGHEST not in self.precision
+        return self.precision in (_Preset.DEFAULT, _ALGORITHMS.get(dtype.name))
 
     def matrix(self, kernel: Array) -> Array:
         """`(weight groups, rows, features a group)`, with rows in the order of the columns."""

@@ -5,10 +5,6 @@ from typing import Any
 
 from jax import Array
 
-from jaxdeform._ops.deform_im2col.config import select
-from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.config import Config
 from jaxdeform._sampling.op import GatheringOp, arrange_window
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
@@ -26,6 +22,3 @@ class DeformIm2col(GatheringOp):
 
     def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
         return *coordinates.shape[:-1], self.sampler.points, x.shape[-1]
-
-    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device)

@@ -1,18 +1,36 @@
-"""The routes and tile sizes of `depthwise_conv`'s kernels."""
+"""The routes and tile sizes of `depthwise_conv`'s kernels, and its form on XLA."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
+from jax import Array
+from jax.export import is_symbolic_dim
+
 from jaxdeform._mosaic.mma import SIDE
+from jaxdeform._ops.depthwise_conv.fused_backward import ThroughActivation
+from jaxdeform._ops.depthwise_conv.kernels import BothGradients
 from jaxdeform._ops.depthwise_conv.reference import Activation
 from jaxdeform._ops.depthwise_conv.tensor_cores import config as tensor_cores
-from jaxdeform._ops.depthwise_conv.tensor_cores.config import Work
-from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import in_2d
-from jaxdeform._ops.depthwise_conv.tiling import Config
+from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import OnTensorCores, Work, in_2d
+from jaxdeform._ops.depthwise_conv.tiling import InRegisters
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
-from jaxdeform._shapes.indexing import Shape, cdiv
+from jaxdeform._runtime.routes import choose
+from jaxdeform._shapes.indexing import cdiv
 from jaxdeform._shapes.window import Window
+
+_CANNOT = None, False
+# Below this many products, XLA's convolution is done in milliseconds, and compiles sooner.
+_FEWEST_FOR_SHIFTS = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The forward route also gives the backward pass its sums, so both find the same signs."""
+
+    forward: OnTensorCores | InRegisters
+    backward: ThroughActivation | OnTensorCores | BothGradients | InRegisters
 
 
 def select(
@@ -25,17 +43,7 @@ def select(
 ) -> Config:
     (images, *_, channels), features = x.shape, kernel.shape[-1]
     width, targets, taps = _tile(window)
-    plain = features == channels and max(*window.strides, *window.dilation) == 1
-    forward = backward = None
-    vectors = x.dtype.itemsize == 2 and channels % SIDE == 0  # tiles move 8 channels at a time
-    # Up to 16 taps, tiles in registers are bound by memory already.
-    if plain and window.taps > 16 and window.rank <= 2 and vectors:
-        size, y = in_2d(window.size, 2), in_2d((images, *window.output, channels))
-        # One plan gives the sums in both passes, so that an activation finds the same signs.
-        forward = tensor_cores.select(Work(size, y, x.dtype, dy=activation is not None), device)
-        if any(wanted[:2]):
-            backward = tensor_cores.select(Work(size, in_2d(x.shape), x.dtype, *wanted[:2]), device)
-    return Config(
+    in_registers = InRegisters(
         # With a multiplier, neighbouring features no longer read neighbouring channels.
         width=math.gcd(width, channels) if features == channels else 1,
         targets=(1, *targets)[-window.rank :],
@@ -44,25 +52,60 @@ def select(
         skip_padding_above=2,
         # Enough to fill a large GPU. Each one more adds a partial sum of the kernel's gradient.
         gradient_threads=2**17,
-        fused_backward=activation is not None and features == channels and _has_short_halo(window),
-        both_gradients=_tile_for_both(window) if plain and all(wanted[:2]) else None,
-        forward=forward,
-        backward=backward,
+    )
+    plain = features == channels and max(*window.strides, *window.dilation) == 1
+    vectors = x.dtype.itemsize == 2 and channels % SIDE == 0  # tiles move 8 channels at a time
+    # Up to 16 taps, tiles in registers are bound by memory already.
+    banded = device.has_mma and plain and vectors and window.taps > 16 and window.rank <= 2
+
+    def on_tensor_cores(shape: Sequence[int], *results: bool) -> tuple[OnTensorCores | None, bool]:
+        if not banded or not any(results):
+            return _CANNOT
+        work = Work(in_2d(window.size, 2), in_2d(tuple(shape)), x.dtype, *results)
+        return tensor_cores.select(work, device)
+
+    through = None
+    if activation and plain and _has_short_halo(window):
+        through = ThroughActivation(in_registers.width, targets[-1], in_registers.gradient_threads)
+    y = images, *window.output, channels
+    return Config(
+        choose(device, on_tensor_cores(y, True, False, bool(activation)), (in_registers, True)),
+        choose(
+            device,
+            (through, True),
+            on_tensor_cores(x.shape, *wanted[:2]),
+            _both_gradients(window, in_registers) if plain and all(wanted[:2]) else _CANNOT,
+            (in_registers, True),
+        ),
     )
 
 
-def _tile_for_both(window: Window) -> Shape | None:
+def takes_shifts(window: Window, x: Array, kernel: Array, as_if_large: bool) -> bool:
+    """On a CPU, XLA's grouped convolution is tens of times slower than shifted slices.
+
+    But those need fixed sizes, and write the padding out, which must not dwarf the job.
+    """
+    if any(map(is_symbolic_dim, x.shape)):
+        return False
+    products = math.prod((*x.shape[: -window.rank - 1], *window.output, *kernel.shape))
+    padded = math.prod(
+        n + sum(map(abs, p)) for n, p in zip(window.image, window.padding, strict=True)
+    )
+    job = math.prod(window.image) + math.prod(window.output)
+    return as_if_large or (products >= _FEWEST_FOR_SHIFTS and padded <= 4**window.rank * job)
+
+
+def _both_gradients(window: Window, tile: InRegisters) -> tuple[BothGradients | None, bool]:
     """One kernel for both gradients moves three arrays, where two kernels move four.
 
     That pays while they are bound by memory. It does not under dilation, nor on a small map, where
     many tiles overhang. A thread holds its pixels of `x` beside those of `dx`, so in 2-D it has
     half of the forward pass's tile.
     """
-    if min(window.image) < 32:
-        return None
-    if window.rank == 1:
-        return (16,) if window.taps <= 8 else None
-    return (4, 4) if window.rank == 2 and max(window.size) <= 3 else None
+    if window.rank > 2 or max(window.size) > (8 if window.rank == 1 else 3):
+        return _CANNOT
+    targets = (16,) if window.rank == 1 else (4, 4)
+    return BothGradients(dataclasses.replace(tile, targets=targets)), min(window.image) >= 32
 
 
 def _has_short_halo(window: Window) -> bool:
@@ -70,10 +113,9 @@ def _has_short_halo(window: Window) -> bool:
 
     One kernel moves `x`, `dy` and `dx`: three arrays, where writing `dz` and reading it for each
     gradient moves seven. But it repeats the sums of a halo, which up to 8 taps is under half of a
-    tile of 16. In 2-D even a 3x3 window's halo is nearly as large as its tile. The kernel takes no
-    stride or dilation.
+    tile of 16. In 2-D even a 3x3 window's halo is nearly as large as its tile.
     """
-    return window.strides == window.dilation == (1,) and window.taps <= 8
+    return window.rank == 1 and window.taps <= 8
 
 
 def _tile(window: Window) -> tuple[int, tuple[int, int], tuple[int, int]]:

@@ -10,6 +10,7 @@ its halo. The thread recomputes `dz` there too, so that threads exchange nothing
 the kernel and the bias count only a tile's own outputs, and XLA adds up the splits.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -23,14 +24,23 @@ from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.sliding import Progression
-from jaxdeform._ops.depthwise_conv.tiling import Config
 from jaxdeform._ops.depthwise_conv.view import View, add_product
+from jaxdeform._runtime.routes import Route
 from jaxdeform._shapes.indexing import cdiv, even_part, ravel, split_index, total
 from jaxdeform._shapes.window import Window
 
 
+@dataclasses.dataclass(frozen=True)
+class ThroughActivation(Route):
+    name = "through-activation"
+
+    width: int  # a thread's channels
+    targets: int  # the most outputs of its tile
+    gradient_threads: int
+
+
 def gradients(
-    config: Config,
+    config: ThroughActivation,
     window: Window,
     wanted: Sequence[bool],
     x: Array,
@@ -42,7 +52,7 @@ def gradients(
     width, low, halo = config.width, window.padding[0][0], taps - 1
     # The tiles reach every output and every pixel, whatever the padding adds or cuts off.
     start, end = min(0, low), max(outputs, low + pixels)
-    tile = even_part(end - start, config.targets[0])
+    tile = even_part(end - start, config.targets)
     image_tiles, vectors = cdiv(end - start, tile), channels // width
     split_tiles = cdiv(images * image_tiles, cdiv(config.gradient_threads, vectors))
     splits = cdiv(images * image_tiles, split_tiles)

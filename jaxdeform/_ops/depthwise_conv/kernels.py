@@ -24,14 +24,24 @@ from jaxdeform._mosaic import grid, registers, warp
 from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
-from jaxdeform._ops.depthwise_conv.tiling import Config, Tiling
+from jaxdeform._ops.depthwise_conv.tiling import InRegisters, Tiling
 from jaxdeform._ops.depthwise_conv.view import Accumulators, View, add_product
+from jaxdeform._runtime.routes import Route
 from jaxdeform._shapes.indexing import Index, cdiv, split_index, unravel
 from jaxdeform._shapes.window import Window
 
 
+@dataclasses.dataclass(frozen=True)
+class BothGradients(Route):
+    """One kernel for `dx` and `dkernel`."""
+
+    name = "both-gradients"
+
+    tile: InRegisters
+
+
 def correlate(
-    config: Config,
+    config: InRegisters,
     window: Window,
     source: Array,
     kernel: Array,
@@ -93,7 +103,7 @@ def correlate(
     return grid.run(depthwise_correlate, (source, kernel, epilogue), out, threads=threads)
 
 
-def kernel_gradient(config: Config, window: Window, x: Array, dy: Array) -> Array:
+def kernel_gradient(config: InRegisters, window: Window, x: Array, dy: Array) -> Array:
     """`(*window, features)` in float32."""
     images, features, width = len(x), dy.shape[-1], config.width
     tiling, multiplier = Tiling.of(config, window, transposed=False), features // x.shape[-1]
@@ -132,15 +142,13 @@ def kernel_gradient(config: Config, window: Window, x: Array, dy: Array) -> Arra
 
 
 def both_gradients(
-    config: Config, window: Window, x: Array, kernel: Array, dy: Array
+    route: BothGradients, window: Window, x: Array, kernel: Array, dy: Array
 ) -> list[Array]:
     """`dx` and the float32 `dkernel`, for a window of one segment with no stride or multiplier.
 
     Both pair a pixel of `x` with the same pixels of `dy`, so a thread loads those once for both.
     """
-    (images, *_, channels), width = x.shape, config.width
-    assert config.both_gradients
-    config = dataclasses.replace(config, targets=config.both_gradients)
+    (images, *_, channels), config, width = x.shape, route.tile, route.tile.width
     tiling = Tiling.of(config, window, transposed=True)
     vectors, tiles = channels // width, images * math.prod(tiling.tiles)
     split_tiles = cdiv(tiles, cdiv(config.gradient_threads, vectors))

@@ -8,23 +8,22 @@ import numpy as np
 from jax import Array
 
 from jaxdeform._ops.depthwise_conv.sliding import Progression, Slide
-from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import Plan
+from jaxdeform._runtime.routes import Route
 from jaxdeform._shapes.indexing import Index, Shape, unravel
 from jaxdeform._shapes.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class InRegisters(Route):
+    """A kernel for each of `y`, `dx` and `dkernel`."""
+
+    name = "registers"
+
     width: int  # a thread's channels
     targets: Shape  # the most pixels of its tile, along each axis
     taps: Shape  # the most taps of a segment, along each axis
     skip_padding_above: int  # segments along the first axis
     gradient_threads: int
-    fused_backward: bool  # whether one kernel gives all the gradients through an activation
-    both_gradients: Shape | None  # `targets` for one kernel that gives `dx` and `dkernel`
-    # Each pass on tensor cores, in place of all the above.
-    forward: Plan | None
-    backward: Plan | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Tiling:
     slides: Sequence[Slide]
 
     @classmethod
-    def of(cls, config: Config, window: Window, transposed: bool) -> "Tiling":
+    def of(cls, config: InRegisters, window: Window, transposed: bool) -> "Tiling":
         limits = zip(config.targets, config.taps, strict=True)
         return cls([Slide(window, axis, transposed, *limit) for axis, limit in enumerate(limits)])
 

@@ -43,7 +43,7 @@ def affine_grid(theta: ArrayLike, size: Sequence[int], *, align_corners: bool = 
         )
     size = image_size("size", given)
     checks.addressable("The grid", (*theta.shape[:-2], *size, rank))
-    return _affine_grid(theta, size, bool(align_corners))
+    return _affine_grid(theta, size, checks.flag("align_corners", align_corners))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import math
-import numbers
 import warnings
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import jax
@@ -13,16 +12,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdeform._ops.grid_sample import broadcasting
+from jaxdeform._ops.grid_sample.fill import add_fill, checked_fill
 from jaxdeform._ops.grid_sample.labels import sample_labels
 from jaxdeform._ops.grid_sample.op import GridSample
 from jaxdeform._ops.grid_sample.positions import GridSampler, PaddingMode
 from jaxdeform._runtime.op import Implementation, check_implementation
+from jaxdeform._sampling.interpolation import CUBIC, LINEAR, NEAREST
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.forms import as_array, exceeds, plain
+from jaxdeform._shapes.forms import as_array, exceeds
 from jaxdeform._shapes.indexing import Shape
 
 Mode = Literal["bilinear", "nearest", "bicubic"]
-_MODES: dict[str, Any] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
+_MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}
 
 
 def grid_sample(
@@ -33,7 +34,7 @@ def grid_sample(
     padding_mode: PaddingMode = "zeros",
     align_corners: bool = False,
     implementation: Implementation = None,
-    fill_value: float = 0,
+    fill_value: ArrayLike | Sequence[float] = 0,
     normalized: bool = True,
 ) -> Array:
     """Reads an image, or a volume, at the positions in `grid`.
@@ -49,7 +50,8 @@ def grid_sample(
       align_corners: whether -1 and 1 are the outer pixels' centres, or their outer edges. A
         reflection turns there too.
       implementation: as in `deform_conv`.
-      fill_value: what lies outside in place of "zeros".
+      fill_value: what lies outside in place of "zeros": a number, or one for each channel. It may
+        be traced, and then has a gradient.
       normalized: whether the grid runs from -1 to 1. If not, it is in pixels.
 
     Returns:
@@ -63,7 +65,7 @@ def grid_sample(
     """
     x, grid = _image(x, mode), checks.floating("grid", grid)
     batch, image = _batch_and_image("grid", x, grid)
-    if normalized:
+    if normalized := checks.flag("normalized", normalized):
         checks.fine_enough("grid", grid, [size // 2 for size in image])
     else:
         checks.fine_enough("grid", grid, image)
@@ -73,7 +75,8 @@ def grid_sample(
             f"grid_sample reads x {x.shape} as an image of {image}.{checks.channels_first(True)}",
             stacklevel=2,
         )
-    rule: Any = bool(align_corners), "normalized" if normalized else "pixels"
+    aligned = checks.flag("align_corners", align_corners)
+    rule: Any = aligned, "normalized" if normalized else "pixels"
     return _resample(x, grid, image, mode, padding_mode, fill_value, implementation, *rule)
 
 
@@ -83,7 +86,7 @@ def warp(
     *,
     mode: Mode = "bilinear",
     padding_mode: PaddingMode = "zeros",
-    fill_value: float = 0,
+    fill_value: ArrayLike | Sequence[float] = 0,
     implementation: Implementation = None,
 ) -> Array:
     """Reads an image, or a volume, at each pixel's own position plus `flow`.
@@ -128,18 +131,22 @@ def _resample(
 ) -> Array:
     checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
     check_implementation(implementation)
-    fill = _fill(fill_value, x.dtype, padding_mode)
-    sampler = GridSampler((image,), "zeros", _MODES[mode], padding_mode, align_corners, units, fill)
-    return _sample(sampler, implementation, x, grid)
+    fill = checked_fill(fill_value, x, padding_mode)
+    sampler = GridSampler((image,), "zeros", _MODES[mode], padding_mode, align_corners, units)
+    if isinstance(fill, float):  # which the kernels add themselves
+        sampler, fill = dataclasses.replace(sampler, fill_value=fill), None
+    return _sample(sampler, implementation, x, grid, fill)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _sample(sampler: GridSampler, implementation: Implementation, x: Array, grid: Array) -> Array:
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return broadcasting.sample(GridSample(sampler), implementation, x, grid)
-    op = GridSample(dataclasses.replace(sampler, fill_value=0))
-    sample = functools.partial(broadcasting.sample, op, implementation, grid=grid)
-    return sample_labels(sample, x, int(sampler.fill))
+def _sample(
+    sampler: GridSampler, implementation: Implementation, x: Array, grid: Array, fill: Any
+) -> Array:
+    sample = functools.partial(broadcasting.sample, GridSample(sampler), implementation, grid=grid)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return sample_labels(sample, x, fill)
+    y = sample(x)
+    return y if fill is None else add_fill(sampler, y, grid, fill, x.ndim - sampler.rank - 1)
 
 
 def _image(x: ArrayLike, mode: Mode) -> Array:
@@ -169,25 +176,6 @@ def _batch_and_image(name: str, x: Array, grid: Array) -> tuple[Shape, Shape]:
             f"output's axes, then the coordinates. Got x {x.shape}, {name} {grid.shape}."
         )
     return batch, image
-
-
-def _fill(value: Any, dtype: Any, padding_mode: PaddingMode) -> Any:
-    value = plain(value)
-    if not isinstance(value, numbers.Real):
-        raise TypeError(
-            f"fill_value must be a number, real and known while tracing, not {value!r}."
-        )
-    if value != 0 and padding_mode != "zeros":
-        raise ValueError(f'fill_value needs padding_mode="zeros", but that is "{padding_mode}".')
-    number: Any = value
-    if jnp.issubdtype(dtype, jnp.floating):
-        if not math.isfinite(number) or abs(number) <= float(jnp.finfo(dtype).max):
-            return math.nan if math.isnan(number) else float(number)  # one NaN, for `jit`'s cache
-    else:
-        low, high = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        if low <= number <= high and number == int(number):
-            return int(number)
-    raise ValueError(f"fill_value is {value!r}, which x's dtype {dtype} cannot hold.")
 
 
 def _looks_channels_first(x: Shape, output: Shape) -> bool:

@@ -3,15 +3,23 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jaxdeform._runtime.sharding import replicated
+from jaxdeform._shapes.indexing import total
 
-def sample_labels(sample: Callable[[Array], Array], x: Array, fill_value: int) -> Array:
-    """`sample` reads zeros outside, and NaN at a NaN position. Both become `fill_value`."""
-    stored = jnp.uint8 if x.dtype == bool else x.dtype
-    fill = np.array(fill_value, stored)
-    bytes_ = lax.bitcast_convert_type(x.astype(stored) ^ fill, jnp.uint8)
-    y = sample(bytes_.reshape(*x.shape[:-1], x.shape[-1] * fill.itemsize).astype(jnp.bfloat16))
-    y = jnp.nan_to_num(y).astype(jnp.uint8).reshape(*y.shape[:-1], *bytes_.shape[x.ndim - 1 :])
-    return (lax.bitcast_convert_type(y, stored) ^ fill).astype(x.dtype)
+
+def sample_labels(sample: Callable[[Array], Array], x: Array, fill: Array) -> Array:
+    """`sample` reads zeros outside, and NaN at a NaN position. Both become `fill`, of x's dtype."""
+    stored = jnp.dtype(jnp.uint8 if x.dtype == bool else x.dtype)
+
+    def toggled(labels: Array) -> Array:
+        return labels ^ lax.broadcast_to_rank(replicated(fill).astype(stored), labels.ndim)
+
+    # By shifts, since a bit cast between widths takes no symbolic size.
+    unsigned, shifts = jnp.dtype(f"u{stored.itemsize}"), range(0, 8 * stored.itemsize, 8)
+    words = toggled(x.astype(stored)).astype(unsigned)
+    bytes_ = jnp.concatenate([words >> shift & 255 for shift in shifts], -1)
+    y = jnp.nan_to_num(sample(bytes_.astype(jnp.bfloat16))).astype(unsigned)
+    words = total(map(jnp.left_shift, jnp.split(y, len(shifts), -1), shifts))
+    return toggled(words.astype(stored)).astype(x.dtype)

@@ -8,11 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._ops.grid_sample.config import select
 from jaxdeform._ops.grid_sample.positions import GridSampler
-from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.config import Config
 from jaxdeform._sampling.image_gradient import image_gradient
 from jaxdeform._sampling.op import GatheringOp
 from jaxdeform._sampling.samples import Points, SharedBy
@@ -44,11 +41,8 @@ class GridSample(GatheringOp):
     def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
         return *coordinates.shape[:-1], x.shape[-1]
 
-    def select_arranged(self, x: Spec, points: Points, device: Device) -> Config:
-        return select(self.sampler, x, points, device)
-
     def image_gradient(self, config: Any, x: Array, points: Points, dy: Array) -> Array:
-        """Those kernels take corners that lie side by side, so XLA folds the padding back in."""
+        """The kernels find that to a padded image, and XLA folds the padding back in."""
         if not self.sampler.folds:
             return super().image_gradient(config, x, points, dy)
         unfolded = self.sampler.unfolded()

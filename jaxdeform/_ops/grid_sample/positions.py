@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.core import max_dim
 
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.sampler import Axis, Sampler, bounded, split
-from jaxdeform._shapes.indexing import Shape, unravel
+from jaxdeform._sampling.sampler import FAR, Axis, Sampler, bounded, split
+from jaxdeform._shapes.indexing import Shape, every, unravel
 
 PaddingMode = Literal["zeros", "border", "reflection", "wrap"]
 
@@ -42,8 +42,8 @@ class GridSampler(Sampler):
     @property
     def folds(self) -> bool:
         """The other rules move the position, and leave no corner outside that has any weight."""
-        cubic = self.mode == "cubic" and self.padding_mode != "zeros"
-        return (cubic or self.padding_mode == "wrap") and self.span > 1 and not self.margin
+        wide = self.span > 2 and self.padding_mode != "zeros"
+        return (wide or self.padding_mode == "wrap") and self.span > 1 and not self.margin
 
     def fold(self, index: Array, size: int) -> Array:
         if self.padding_mode == "wrap":
@@ -54,7 +54,6 @@ class GridSampler(Sampler):
         return jnp.clip(index, 0, size - 1)
 
     def unfolded(self) -> "GridSampler":
-        """The same samples, on an image that has as much padding as any of their corners reach."""
         margin = self.span - 1 if self.folds else 0
         padded = tuple(size + 2 * margin for size in self.levels[0])
         return dataclasses.replace(self, levels=(padded,), margin=margin)
@@ -80,31 +79,38 @@ class GridSampler(Sampler):
         return list(map(self._first_corner, axes))
 
     def _position(self, coordinate: Array, size: int) -> Axis:
+        slope: Any = 1.0
         if self.units != "normalized":
-            return Axis(*split(bounded(coordinate)), 1.0, size)
-        # In torch's order, so that near-ties round as they do there.
-        if self.align_corners:
+            steps = [bounded(coordinate)]
+        elif self.align_corners:  # in torch's order, so that near-ties round as they do there
             slope = (size - 1) / 2  # which may be zero, and must not meet an infinity
-            return Axis(*split(bounded(bounded(coordinate + 1) * slope)), slope, size)
-        return Axis(*split(bounded((coordinate + 1) * (size / 2)) - 0.5), size / 2, size)
+            steps = [from_edge := bounded(coordinate + 1), bounded(from_edge * slope)]
+        else:
+            slope = size / 2
+            steps = [from_edge := bounded((coordinate + 1) * slope), from_edge - 0.5]
+        if self.padding_mode != "zeros":
+            # A position that has been bounded reads the image, but no longer moves.
+            moves = every(abs(step) < FAR for step in steps)
+            slope = jnp.where(moves, jnp.asarray(slope, coordinate.dtype), 0 * steps[-1])
+        return Axis(*split(steps[-1]), slope, size)
 
     def _first_corner(self, position: Axis) -> Axis:
         axis, size = position, position.size
         if self.padding_mode == "reflection":
             axis = self._reflect(axis)
-        if self.padding_mode in ("border", "reflection") and self.mode != "cubic":
+        if self.padding_mode in ("border", "reflection") and self.span <= 2:
             axis = _clamp(axis)
         low, fraction, slope, _ = axis
-        if self.mode == "nearest":
+        if self.span == 1:
             up = (fraction > 0.5) | ((fraction == 0.5) & ((low & 1) == 1))
             low, fraction, slope = jnp.where(up, low + 1, low), 0 * fraction, 0.0  # NaN stays
         if self.padding_mode == "wrap":
             low = _modulo(low, size)
-        elif self.padding_mode == "border" and self.mode == "cubic":
+        elif self.padding_mode == "border" and self.span > 2:
             low = jnp.clip(low, -2, size)  # beyond which all four pixels are the outermost
         if self.padding_mode != "zeros":
             low = jnp.where(fraction == fraction, low, position.low)  # NaN stays far outside
-        if shift := self.margin - (self.mode == "cubic"):
+        if shift := self.margin - (self.span - 1) // 2:
             low += shift
         return Axis(low, fraction, slope, size + 2 * self.margin)
 
@@ -133,8 +139,10 @@ def _clamp(axis: Axis) -> Axis:
     """The slope is zero on the outer pixels' centres too."""
     low, fraction, slope, size = axis
     inside = ((low > 0) | ((low == 0) & (fraction > 0))) & (low < size - 1)
-    factor = inside.astype(fraction.dtype)
-    return Axis(jnp.clip(low, 0, size - 1), fraction * factor, slope * factor, size)
+    # XLA makes a product with `inside` into a choice of zero, which would lose a NaN.
+    held = 0 * fraction
+    fraction, slope = jnp.where(inside, fraction, held), jnp.where(inside, slope, held)
+    return Axis(jnp.clip(low, 0, size - 1), fraction, slope, size)
 
 
 def _modulo(index: Array, size: Any) -> Array:

@@ -59,7 +59,8 @@ def normalize(
     epsilon = _EPSILON[ord] if epsilon is None else checks.number("epsilon", epsilon)
     if epsilon < 0:
         raise ValueError(f"epsilon must not be negative, but it is {epsilon}.")
-    op = Normalize(Norm(ord, epsilon, bool(return_norm), bool(fix_gradient), bool(bp_norm)))
+    flags = {"return_norm": return_norm, "fix_gradient": fix_gradient, "bp_norm": bp_norm}
+    op = Normalize(Norm(ord, epsilon, *map(checks.flag, flags, flags.values())))
     y, *norm = _normalize(op, implementation or DEFAULT, checks.axes(axis, x), x)
     return (y, *norm) if return_norm else y
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxdeform._mosaic import floats
 from jaxdeform._runtime.op import widen
 
 
@@ -38,8 +39,8 @@ class Norm:
 
     def term(self, x: Array, scale: float) -> Array:
         """What is summed."""
-        # Without the `maximum`, XLA would square `x` and the scale separately.
-        x = x if scale == 1 else jnp.maximum(abs(x) * scale, 0)
+        # Without `at_least`, XLA would square `x` and the scale separately.
+        x = x if scale == 1 else floats.at_least(abs(x) * scale, 0)
         return x * x if self.ord == 2 else abs(x)
 
     def choose(self, scales: Sequence[float], sums: Sequence[Array], values: Sequence[Any]) -> Any:

@@ -1,7 +1,9 @@
 """`roi_align`: its documentation, and the checks of its arguments."""
 
 import functools
+import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence, ValuesView
 from typing import Any
 
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
 from jaxdeform._ops.roi_align.bins import MOST_SAMPLES
@@ -41,6 +44,7 @@ def roi_align(
 
     Args:
       x: a map `(..., H, W, C)`, or a sequence of them of one dtype, such as a feature pyramid.
+        Booleans and integers, such as masks, are read as float32.
       boxes: `(..., R, 4)`, as (x1, y1, x2, y2) in the input image's pixels. Keep them in float32.
       output_size: the bins down and across, or an int for both.
       spatial_scale: a map's pixels for each of the image's, such as 1/16. One for each map.
@@ -56,7 +60,7 @@ def roi_align(
       implementation: as in `deform_conv`.
 
     Returns:
-      `(..., R, *output_size, C)`, in the dtype of `x`.
+      `(..., R, *output_size, C)`, in the dtype of `x` if that is a float, and otherwise float32.
 
     Example:
       >>> x = jnp.arange(16.0).reshape(4, 4, 1)
@@ -92,7 +96,8 @@ def pool_boxes(
     dtype = widen(maps[0]).dtype
     boxes = boxes.astype(dtype) if dtype == jnp.float64 else boxes
     table = binning.table(boxes, levels, offset, 0 if images is None else images[..., None, None])
-    (y,) = call(PoolBins(len(maps)), implementation, boxes.ndim - 2, table.astype(dtype), *maps)
+    op = PoolBins(len(maps), adaptive=binning.sampling_ratio is None)
+    (y,) = call(op, implementation, boxes.ndim - 2, table.astype(dtype), *maps)
     return y.reshape(*boxes.shape[:-1], *binning.output_size, y.shape[-1])
 
 
@@ -100,7 +105,7 @@ def check_maps(x: Any) -> list[Array]:
     if isinstance(x, Mapping):
         raise TypeError("x must be a map or a sequence of them, in order. Pass list(x.values()).")
     several = isinstance(x, Sequence | ValuesView)
-    maps = [checks.floating("x", level) for level in (x if several else [x])]
+    maps = list(map(_as_map, x if several else [x]))
     for level in maps:
         checks.image(level, 2)
     if len({(level.shape[:-3], level.shape[-1], level.dtype) for level in maps}) != 1:
@@ -111,7 +116,32 @@ def check_maps(x: Any) -> list[Array]:
             f"{[f'{level.dtype}{list(level.shape)}' for level in maps]}."
             + checks.channels_first(only_last_differ)
         )
+    if _looks_channels_first(maps[0].shape[-3:]):
+        warnings.warn(
+            f"roi_align reads x {maps[0].shape} as a map of {maps[0].shape[-3:-1]}."
+            f"{checks.channels_first(True)}",
+            stacklevel=3,
+        )
     return maps
+
+
+def _as_map(x: Any) -> Array:
+    """Masks are held as booleans or integers, and their bins' means are fractions."""
+    x = x if x is None else as_array(x)
+    exact = x is not None and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer))
+    return x.astype(jnp.float32) if exact else checks.floating("x", x)
+
+
+def _looks_channels_first(shape: Sequence[int]) -> bool:
+    """Whether the first axis looks more like channels than the last, and the rest like an image."""
+    if any(map(is_symbolic_dim, shape)):
+        return False
+    first, height, last = shape
+    image = min(height, last) > 4 and max(height, last) <= 3 * min(height, last)
+    too_tall = first % 32 == 0 and first >= 4 * height
+    return image and (
+        first == 3 or too_tall or (first % 128 == 0 and first != height and last % 32 != 0)
+    )
 
 
 def check_options(
@@ -125,7 +155,7 @@ def check_options(
     """For maps of these sizes."""
     if output_size is None:
         raise ValueError("output_size must be a positive int or a pair of them, but it is None.")
-    scales, sampling_ratio, aligned = map(plain, (spatial_scale, sampling_ratio, aligned))
+    scales, sampling_ratio = plain(spatial_scale), plain(sampling_ratio)
     scales = scales if isinstance(scales, tuple) else (scales,)
     for scale in scales:
         checks.above_zero("spatial_scale", scale)
@@ -136,15 +166,28 @@ def check_options(
         )
     if sampling_ratio is not None:
         checks.positive("sampling_ratio, unless it is None for adaptive,", sampling_ratio)
-    checks.one_of("aligned", aligned, (True, False))
+    _check_order(sizes, scales)
     return Binning(
         per_axis("output_size", output_size, 2),
         tuple(map(tuple, sizes)),
         tuple(map(float, scales)),
         sampling_ratio,
-        bool(aligned),
+        checks.flag("aligned", aligned),
         checks.number("offset_scale", offset_scale),
     )
+
+
+def _check_order(sizes: Sequence[Sequence[int]], scales: Sequence[float]) -> None:
+    """Of two maps of one image, that with the greater scale cannot be the smaller."""
+    for (size, scale), (other, its_scale) in itertools.permutations(
+        zip(sizes, scales, strict=True), 2
+    ):
+        known = not any(map(is_symbolic_dim, (*size, *other)))
+        if known and scale > its_scale and math.prod(size) < math.prod(other):
+            raise ValueError(
+                f"spatial_scale must fall as x's maps get smaller, but the maps are "
+                f"{list(map(tuple, sizes))} and it is {tuple(scales)}. Is one in reverse order?"
+            )
 
 
 def check_boxes(
@@ -162,6 +205,8 @@ def check_boxes(
     boxes = as_array(boxes)
     if not jnp.issubdtype(boxes.dtype, jnp.integer):
         boxes = checks.floating("boxes", boxes)
+        size, scale = binning.sizes[0], binning.scales[0]
+        checks.fine_enough("boxes", boxes, [n / scale for n in size if not is_symbolic_dim(n)])
     if boxes.ndim < 2 or boxes.shape[-1] != 4:
         rows = " Rows of (image, x1, y1, x2, y2) go to jaxdeform.convert.roi_align."
         raise ValueError(

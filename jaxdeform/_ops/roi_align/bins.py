@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdeform._mosaic import floats
+from jaxdeform._sampling.interpolation import LINEAR
 from jaxdeform._sampling.sampler import Axis, Sampler, Stencil, split
 from jaxdeform._shapes.indexing import Index, split_index
 
@@ -26,15 +28,15 @@ class Samples(NamedTuple):
 
     def position(self, i: Array) -> Array:
         # The minimum keeps a compiler from fusing the two, so that every pass rounds alike.
-        return self.first + jnp.minimum(i.astype(self.step.dtype) * self.step, 16 * HUGE)
+        return self.first + floats.at_most(i.astype(self.step.dtype) * self.step, 16 * HUGE)
 
     def between(self, low: Any, high: Any) -> tuple[Array, Array]:
         """The samples from `low` to `high` are among `range(ceil(begin), floor(end))`."""
-        per_pixel = 1 / jnp.maximum(self.step, 1 / HUGE)
+        per_pixel = 1 / floats.at_least(self.step, 1 / HUGE)
         count = self.length.astype(self.step.dtype)
         begin = (low - _MARGIN - self.first) * per_pixel
         end = (high + _MARGIN - self.first) * per_pixel + 1
-        return jnp.clip(begin, 0, count), jnp.clip(end, 0, count)
+        return floats.clip(begin, 0, count), floats.clip(end, 0, count)
 
 
 class Bin(NamedTuple):
@@ -60,7 +62,7 @@ class Bin(NamedTuple):
 def along(position: Array, size: Index) -> Axis:
     """A sample within a pixel of the map moves onto it. One further out reads nothing."""
     last = jnp.asarray(size - 1).astype(position.dtype)
-    low, fraction = split(jnp.clip(position, 0, last))
+    low, fraction = split(floats.clip(position, 0, last))
     reaches = (position >= -1) & (position <= last + 1)
     slope = ((position >= 0) & (position < last)).astype(position.dtype)
     return Axis(jnp.where(reaches, low, -2), fraction, slope, size)
@@ -75,7 +77,7 @@ class MapSampler(Sampler):
     @classmethod
     def of(cls, maps: Any) -> "MapSampler":
         """For an array of `(..., H, W, C)`."""
-        return cls((maps.shape[-3:-1],), "zeros", "linear", math.prod(maps.shape[:-3]))
+        return cls((maps.shape[-3:-1],), "zeros", LINEAR, math.prod(maps.shape[:-3]))
 
     @property
     def pixels(self) -> int:

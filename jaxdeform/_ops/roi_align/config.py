@@ -1,12 +1,17 @@
-"""The tile sizes of `roi_align`'s kernels."""
+"""The tile sizes of `roi_align`'s kernels, and the steps of its loop on XLA."""
 
 import dataclasses
+import math
+
+from jax import Array
+from jax.core import max_dim, min_dim
 
 from jaxdeform._mosaic.memory import vector_width
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._ops.roi_align.map_gradient.kernels import MapGradient
 from jaxdeform._ops.roi_align.pooling import Pooling
+from jaxdeform._ops.roi_align.reference import Steps
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS
 from jaxdeform._shapes.indexing import cdiv
@@ -15,6 +20,11 @@ from jaxdeform._shapes.indexing import cdiv
 _PART_COST = 128
 _BINS_IN_FLIGHT = 2
 _MOST_TILES = 4  # of channels, whose sums and a row of four pixels fit in a thread's registers
+# The fewest and the most numbers in a step of XLA's loop. A CPU is fastest on what its caches hold.
+# A GPU waits for the host after each step, so it takes large ones.
+_CPU_STEP = 0, 2**19
+_ACCELERATOR_STEP = 2**22, 2**26
+_NUMBERS_A_SAMPLE = 32  # beside its channels: its bin's row, and its corners' indices and weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,4 +50,23 @@ def select(table: Spec, x: Spec) -> Config:
         Pooling(subwarp, at_once, SHORT_KERNEL_WARPGROUPS),
         Subwarp.covering(channels, width, WARP),
         MapGradient(whole_warp, tile, slots, _PART_COST, _BINS_IN_FLIGHT),
+    )
+
+
+def select_steps(table: Array, x: Array, adaptive: bool) -> tuple[Steps, Steps]:
+    """For a CPU, and for an accelerator.
+
+    A step has a sample for each bin, within the limits. With more, much of each level's last step
+    would be empty. Adaptive examples go one by one, so that none waits for the one with most work.
+    """
+    *batch, boxes, bins, _ = table.shape
+    examples = 1 if adaptive else max_dim(math.prod(batch), 1)
+
+    def samples(limits: tuple[int, int]) -> int:
+        numbers = examples * (x.shape[-1] + _NUMBERS_A_SAMPLE)
+        fewest, most = (max_dim(limit // numbers, 1) for limit in limits)
+        return min_dim(max_dim(boxes * bins, fewest), most)
+
+    return Steps(samples(_CPU_STEP), True, adaptive), Steps(
+        samples(_ACCELERATOR_STEP), False, adaptive
     )

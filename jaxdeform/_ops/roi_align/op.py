@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.core import max_dim, min_dim
 
 from jaxdeform._ops.roi_align import reference
 from jaxdeform._ops.roi_align.bins import MapSampler
-from jaxdeform._ops.roi_align.config import Config, select
+from jaxdeform._ops.roi_align.config import Config, select, select_steps
 from jaxdeform._ops.roi_align.map_gradient.kernels import map_gradients
 from jaxdeform._ops.roi_align.pooling import pool
 from jaxdeform._ops.roi_align.reference import Steps
@@ -20,18 +18,13 @@ from jaxdeform._ops.roi_align.table_gradient import table_gradient
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import AsIfLarge, Op, Spec
 
-# The fewest and the most numbers in a step of XLA's loop, over the whole batch. A CPU is fastest
-# on what its caches hold. A GPU waits for the host after each step, so it takes large ones.
-_CPU_STEP = 0, 2**19
-_ACCELERATOR_STEP = 2**22, 2**26
-_NUMBERS_A_SAMPLE = 32  # beside its channels: its bin's row, and its corners' indices and weights
-
 
 @dataclasses.dataclass(frozen=True)
 class PoolBins(Op):
     """Operands are the table, and then each level's `(images, H, W, C)`."""
 
     levels: int
+    adaptive: bool  # whether a bin's samples grow with its box
 
     name = "roi_align"
     gathers = True
@@ -55,9 +48,8 @@ class PoolBins(Op):
         def in_steps(steps: Steps) -> Callable[..., Any]:
             return self.over_batch(functools.partial(reference.pool, samplers, steps), batch_axes)
 
-        cpu = Steps(_samples(_CPU_STEP, table, maps[0]), on_cpu=True)
-        cpu = Steps(form.queries, form.on_cpu) if form else cpu
-        elsewhere = Steps(_samples(_ACCELERATOR_STEP, table, maps[0]))
+        cpu, elsewhere = select_steps(table, maps[0], self.adaptive)
+        cpu = Steps(form.queries, form.on_cpu, self.adaptive) if form else cpu
         either = functools.partial(
             lax.platform_dependent, cpu=in_steps(cpu), default=in_steps(elsewhere)
         )
@@ -88,12 +80,3 @@ def _flatten(batch_axes: int, maps: Sequence[Array]) -> tuple[list[MapSampler], 
     """Each map's sampler, and the map as `(..., pixels, C)`."""
     samplers = [MapSampler.of(Spec(x.shape[batch_axes:], x.dtype)) for x in maps]
     return samplers, [lax.collapse(x, batch_axes, -1) for x in maps]
-
-
-def _samples(limits: tuple[int, int], table: Array, x: Array) -> int:
-    """Of one example in a step: one for each bin, within the limits. With more, much of each
-    level's last step would be empty."""
-    *batch, boxes, bins, _ = table.shape
-    numbers = max_dim(math.prod(batch), 1) * (x.shape[-1] + _NUMBERS_A_SAMPLE)
-    fewest, most = (max_dim(limit // numbers, 1) for limit in limits)
-    return min_dim(max_dim(boxes * bins, fewest), most)

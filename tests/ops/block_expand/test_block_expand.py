@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._runtime.device import H100
-from jaxdeform._runtime.routes import configs
+from jaxdeform._runtime.selections import configs
 from tests.support import reference
 from tests.support.geometry import Conv, windows
 from tests.support.harness import (

@@ -140,16 +140,14 @@ def _lanes(chosen, values):
     return access_p.bind(values, function=function, types=(ShapedArray((WARPGROUP,), "int32"),))[0]
 
 
-def with_accumulators(count, width, body):
-    ref = Ref((count, WARPGROUP, width), jnp.float32)
-
+def with_accumulators(ref, body):
     def clear(memory, active):
         memory[ref] = np.zeros((*ref.shape, len(active)), ref.dtype)
         return []
 
     access_p.bind(function=clear, types=())
-    body(ref)
-    types = (ShapedArray(ref.shape[1:], ref.dtype),) * count
+    body()
+    types = (ShapedArray(ref.shape[1:], ref.dtype),) * ref.shape[0]
     return access_p.bind(function=lambda memory, _: list(memory[ref]), types=types)
 
 

@@ -49,6 +49,7 @@ from jaxdeform._ops.deform_conv.fused.dots import point_gradients
 from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
 from jaxdeform._ops.deform_conv.fused.planes import Planes
 from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._shapes.indexing import Index, cdiv, ravel, total, unravel
@@ -58,7 +59,9 @@ _SHARING = Sharing(lanes=2, needed=2)
 
 
 @dataclasses.dataclass(frozen=True)
-class FusedBackward:
+class FusedBackward(Route):
+    name = "fused"
+
     tiling: Tiling
     products: Products
     pipeline: Pipeline
@@ -67,21 +70,26 @@ class FusedBackward:
     dot_warpgroups: int
     dots_in_flight: int
 
-    def arrays(self, corners: int) -> list[Any]:
-        """A block's shared memory, apart from its pipeline's."""
+    @property
+    def scratch(self) -> list[Any]:
         warpgroups, dtype = self.pipeline.warpgroups, self.tiling.dtype
         return [
             Tile.array(warpgroups, self.tiling.tile, self.pipeline.vectors, dtype),
             # Two each, since a warp may write the next columns while others still multiply these.
             Tile.array(2 * warpgroups, ROWS, LINE, dtype),
-            _SHARING.table(warpgroups, corners),
+            _SHARING.table(warpgroups, self.tiling.corners),
+            *self.pipeline.scratch(dtype),
         ]
 
+    @property
+    def shared_bytes(self) -> int:
+        return shared_memory.size(self.scratch)
 
-def bytes_a_pixel(tiling: Tiling, corners: int) -> int:
+
+def bytes_a_pixel(tiling: Tiling) -> int:
     """Of scratch: `dcolumns`, `dots` and a padded copy of `dy`."""
     numbers = tiling.steps * tiling.tile + tiling.padded_features
-    return tiling.parts * (numbers * tiling.dtype.itemsize + 4 * tiling.steps * corners)
+    return tiling.parts * (numbers * tiling.dtype.itemsize + 4 * tiling.steps * tiling.corners)
 
 
 def gradients(
@@ -219,7 +227,7 @@ def gradients(
         ),
         blocks=math.prod(blocks),
         warpgroups=warpgroups,
-        scratch=[*config.arrays(len(sampler.corners)), *pipeline.scratch(x.dtype)],
+        scratch=config.scratch,
     )
     (dkernel,) = jax.linear_transpose(tiling.matrices, kernel.astype(jnp.float32))(dmatrix.sum(0))
     layout = Planes(x.shape[-1], tiling.tile)

@@ -2,9 +2,7 @@
 
 import math
 
-import jax
-
-from jaxdeform._mosaic import outer_products, shared_memory, tiles, wgmma
+from jaxdeform._mosaic import outer_products, tiles, wgmma
 from jaxdeform._mosaic.products import Mma, Products, Wgmma
 from jaxdeform._mosaic.ptx import VECTOR_BYTES
 from jaxdeform._mosaic.tiles import LINE, ROWS
@@ -15,6 +13,7 @@ from jaxdeform._ops.deform_conv.fused.tiling import Tiling
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import fits
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS
 from jaxdeform._shapes.indexing import cdiv
 
@@ -42,7 +41,8 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
     merged = 1 if product.weight_groups == 1 else tile // math.gcd(inputs, tile)
     parts, rest = divmod(product.weight_groups, merged)
     if (
-        (x.dtype.itemsize == 4 and not product.allows_tf32)
+        not device.has_mma
+        or not product.suits_tensor_cores(x.dtype)
         or depth % width
         or rest
         or features % (parts * width)
@@ -53,9 +53,8 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
         return None
     one_group_a_step = groups == 1 or depth % tile == 0
     channels, features = merged * inputs, features // parts
-    return Tiling(
-        x.dtype, product.taps, parts, merged, channels, features, depth // width, one_group_a_step
-    )
+    sizes = parts, merged, channels, features, depth // width
+    return Tiling(x.dtype, product.taps, 2 ** (kernel.ndim - 2), *sizes, one_group_a_step)
 
 
 def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
@@ -86,9 +85,7 @@ def forward_pays(config: FusedForward, pixels: int, device: Device) -> bool:
     return enough and tiling.fill >= _LEAST_FILL
 
 
-def select_backward(
-    tiling: Tiling, corners: int, pixels: int, device: Device
-) -> FusedBackward | None:
+def select_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackward | None:
     """None if the fused kernel cannot take the call."""
     features, in_float32 = tiling.padded_features, tiling.dtype.itemsize == 4
     too_wide = in_float32 and features > outer_products.MAX_FLOAT32_COLUMNS
@@ -110,8 +107,7 @@ def select_backward(
             dot_warpgroups=SHORT_KERNEL_WARPGROUPS,
             dots_in_flight=4,  # all of them, up to 256 channels in 16 bits
         )
-        arrays = jax.tree.leaves([config.arrays(corners), config.pipeline.array(tiling.dtype)])
-        if shared_memory.blocks_that_fit(arrays, device.shared_memory):
+        if fits(config, device):
             return config
     return None
 

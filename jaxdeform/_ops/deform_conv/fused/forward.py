@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._mosaic import grid, memory, registers, split_sums, tiles
+from jaxdeform._mosaic import grid, memory, registers, shared_memory, split_sums, tiles
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.products import Products, Sums
@@ -30,6 +30,7 @@ from jaxdeform._ops.deform_conv.fused import repair
 from jaxdeform._ops.deform_conv.fused.corners import CornerLoader, Sharing, Step, blend_fragments
 from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
 from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
@@ -37,12 +38,27 @@ from jaxdeform._shapes.indexing import Index, cdiv, split_index, total
 
 
 @dataclasses.dataclass(frozen=True)
-class FusedForward:
+class FusedForward(Route):
+    name = "fused"
+
     tiling: Tiling
     products: Products
     pipeline: Pipeline
     patch_height: int
     splits: int  # of the steps, among neighbouring warpgroups, so a divisor of both
+
+    @property
+    def scratch(self) -> list[Any]:
+        warpgroups, tiling = self.pipeline.warpgroups, self.tiling
+        return [
+            Sharing.of(tiling).table(warpgroups, tiling.corners),
+            split_sums.scratch(warpgroups, self.splits),
+            *self.pipeline.scratch(tiling.dtype),
+        ]
+
+    @property
+    def shared_bytes(self) -> int:
+        return shared_memory.size(self.scratch)
 
 
 def convolve(
@@ -132,9 +148,5 @@ def convolve(
         jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
         blocks=cdiv(patches.size, warpgroups // splits * ROWS) * tiling.parts,
         warpgroups=warpgroups,
-        scratch=[
-            sharing.table(warpgroups, len(sampler.corners)),
-            split_sums.scratch(warpgroups, splits),
-            *pipeline.scratch(x.dtype),
-        ],
+        scratch=config.scratch,
     )

@@ -35,9 +35,6 @@ class _Pipeline:
     warpgroups: int
     stages: int
 
-    def array(self, dtype: DTypeLike) -> Any:
-        return Tile.array(self.stages, self.rows, self.vectors, dtype)
-
     def _stage(self, i: Array) -> Array:
         return split_index(i, self.stages)[1]
 
@@ -50,7 +47,7 @@ class ByThreads(_Pipeline):
     """On any card: every thread copies its part of a tile, and the whole block waits for it."""
 
     def scratch(self, dtype: DTypeLike) -> list[Any]:
-        return [self.array(dtype)]
+        return [Tile.array(self.stages, self.rows, self.vectors, dtype)]
 
     def start(self, feed: Feed) -> None:
         self._fetch(feed, jnp.int32(0))

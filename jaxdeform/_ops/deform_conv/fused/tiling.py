@@ -21,6 +21,7 @@ class Tiling:
 
     dtype: np.dtype
     taps: int
+    corners: int  # of a sample
     parts: int
     merged: int  # weight groups in a part
     channels: int  # of a part

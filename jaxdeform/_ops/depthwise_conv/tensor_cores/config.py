@@ -4,17 +4,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from jax.typing import DTypeLike
-
-from jaxdeform._mosaic import grid, shared_memory
+from jaxdeform._mosaic import grid
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
-from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import Plan, scratch
+from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import OnTensorCores, Work
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import STRIPS, Planes, Tile
 from jaxdeform._runtime.device import Device
-from jaxdeform._shapes.indexing import Shape, cdiv, even_part
+from jaxdeform._runtime.routes import fits
+from jaxdeform._shapes.indexing import cdiv, even_part
 
 # How much faster tensor cores must promise to be. Their kernel takes longer to compile.
 _MARGIN = 1.15
@@ -22,34 +20,19 @@ _MARGIN = 1.15
 _EXPOSED = 0.2
 
 
-@dataclasses.dataclass(frozen=True)
-class Work:
-    """What a pass on tensor cores would do, in 2-D."""
-
-    size: Shape  # of the window
-    shape: Shape  # of the targets
-    dtype: DTypeLike
-    targets: bool = True  # whether it gives `y` or `dx`
-    taps: bool = False  # whether it gives the kernel's gradient
-    dy: bool = False  # whether it leaves room for an epilogue's
-
-    def scratch(self, tile: Tile) -> list[Any]:
-        return scratch(tile, self.size, self.dtype, self.targets, self.taps or self.dy)
-
-
-def select(work: Work, device: Device) -> Plan | None:
-    """The fastest plan, unless tiles in registers would do nearly as well."""
-    cycles = {plan: _cycles(work, plan, device) for plan in _plans(work, device)}
-    best = min(cycles, key=cycles.__getitem__, default=None)
-    floor = _floor(work, device)
-    if not best or max(cycles[best], floor) * _MARGIN >= _cycles_in_registers(work, device):
-        return None
+def select(work: Work, device: Device) -> tuple[OnTensorCores | None, bool]:
+    """For `choose`: the fastest plan, which pays unless registers would do nearly as well."""
+    cycles = {plan: _cycles(plan, device) for plan in _plans(work, device)}
+    if not cycles:
+        return None, False
+    best, floor = min(cycles, key=cycles.__getitem__), _floor(work, device)
+    pays = max(cycles[best], floor) * _MARGIN < _cycles_in_registers(work, device)
     # Many blocks on a busy memory turn the L2 cache over, and lose what they fetched early.
     prefetch = best.residency.blocks == 1 or cycles[best] > floor
-    return dataclasses.replace(best, prefetch=prefetch)
+    return dataclasses.replace(best, prefetch=prefetch), pays
 
 
-def _plans(work: Work, device: Device) -> Iterator[Plan]:
+def _plans(work: Work, device: Device) -> Iterator[OnTensorCores]:
     """Each way to lay out the strips, with as many rows as cover the image evenly, that fits."""
     layouts = (s for s in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(s) == STRIPS)
     for channels, strips, most_rows in itertools.product((8, 16, 32), layouts, (2, 4, 8)):
@@ -63,21 +46,22 @@ def _plans(work: Work, device: Device) -> Iterator[Plan]:
             continue
         # A warp holds the chunks within a strip's reach. Four blocks leave it 128 registers.
         most = 4 if tile.rows * reach <= 24 else 2 if tile.rows * reach <= 40 else 0
-        fit = shared_memory.blocks_that_fit(work.scratch(tile), device.shared_memory)
-        for blocks in range(1, min(most, fit) + 1):
+        for blocks in range(1, most + 1):
             splits = min(math.prod(tiles), max(1, blocks * device.multiprocessors // groups))
             batch = min(12 // blocks, 6)  # a pass in flight takes 32 registers
             # One warp alone on a scheduler would leave it idle at every wait.
             residency = grid.Residency(blocks, device.multiprocessors, 2 if blocks == 1 else 1)
-            yield Plan(tile, splits, residency, batch)
+            if fits(plan := OnTensorCores(work, tile, splits, residency, batch), device):
+                yield plan
 
 
-def _cycles(work: Work, plan: Plan, device: Device) -> float:
+def _cycles(plan: OnTensorCores, device: Device) -> float:
     """An estimate for the busiest multiprocessor. The weights are fitted to times on Hopper.
 
     Accesses to global and to shared memory wait for each other, so their times add up.
     """
-    tile, planes, blocks = plan.tile, Planes(plan.tile, work.size), plan.residency.blocks
+    work, tile, blocks = plan.work, plan.tile, plan.residency.blocks
+    planes = Planes(tile, work.size)
     *counts, groups = tile.counts(work.shape)
     tiles, channels, results = math.prod(counts), work.shape[-1] / groups, work.targets + work.taps
     halo = tile.shape[0], planes.rows, planes.chunks * SIDE
@@ -88,10 +72,10 @@ def _cycles(work: Work, plan: Plan, device: Device) -> float:
     if work.shape[-1] % 16:  # every other pixel straddles the sectors of memory
         requests *= 1.35
     # Loads in flight need the L1 cache, which has what shared memory leaves.
-    roomy = shared_memory.blocks_that_fit(work.scratch(tile), device.shared_memory * 3 // 4)
+    roomy = plan.shared_bytes <= device.shared_memory * 3 // 4 - 4096
     transposed = tile.channels * (math.prod(halo) + results * math.prod(tile.shape)) / SIDE**2
     products = channels * tile.rows * work.size[0] * cdiv(planes.reach, 2)
-    each = (1.5 if blocks <= roomy else 1.9) * requests + 2.5 * transposed
+    each = (1.5 if roomy else 1.9) * requests + 2.5 * transposed
     each += (1.5 * work.targets + 2.2 * work.taps) * products
     # What one block does in turn, other blocks cannot hide.
     in_turn = cdiv(plan.splits * groups, blocks * device.multiprocessors) * cdiv(tiles, plan.splits)

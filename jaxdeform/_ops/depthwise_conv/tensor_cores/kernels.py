@@ -28,7 +28,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxdeform._mosaic import grid, memory, registers
+from jaxdeform._mosaic import grid, memory, registers, shared_memory
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
@@ -36,21 +36,49 @@ from jaxdeform._ops.depthwise_conv.tensor_cores import bands, diagonals, planes
 from jaxdeform._ops.depthwise_conv.tensor_cores.bands import Bands
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Planes, Region, Tile
 from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
+from jaxdeform._runtime.routes import Route
 from jaxdeform._shapes.indexing import Index, Shape, split_index, unravel
 from jaxdeform._shapes.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Work:
+    """What a pass would do, in 2-D."""
+
+    size: Shape  # of the window
+    shape: Shape  # of the targets
+    dtype: DTypeLike
+    targets: bool = True  # whether it gives `y` or `dx`
+    taps: bool = False  # whether it gives the kernel's gradient
+    dy: bool = False  # whether it leaves room for an epilogue's
+
+
+@dataclasses.dataclass(frozen=True)
+class OnTensorCores(Route):
+    name = "tensor-cores"
+
+    work: Work
     tile: Tile
     splits: int  # the most that the tiles are dealt into
     residency: grid.Residency
     batch: int  # the passes that a thread loads before it waits for any
     prefetch: bool = True  # whether the next tile is brought into the L2 cache meanwhile
 
+    @property
+    def shared_bytes(self) -> int:
+        arrays = self.scratch(self.work.targets, self.work.taps or self.work.dy)
+        return shared_memory.size(arrays, self.residency.blocks)
+
+    def scratch(self, kernel: bool, other: bool) -> list[Any]:
+        """A block's shared memory, given which operands it has beside the sources."""
+        tile, size, dtype = self.tile, self.work.size, self.work.dtype
+        arrays = [Planes(tile, size).array(dtype)]
+        arrays += [Bands(tile.channels, size).array(dtype)] * kernel
+        return arrays + [Planes(tile).array(dtype)] * other
+
 
 def correlate(
-    plan: Plan, window: Window, x: Array, kernel: Array, epilogue: Epilogue | None
+    plan: OnTensorCores, window: Window, x: Array, kernel: Array, epilogue: Epilogue | None
 ) -> Array:
     """The convolution. An `epilogue` takes the sums before they are rounded."""
     dy = epilogue.dy if epilogue else None
@@ -59,7 +87,7 @@ def correlate(
 
 
 def gradients(
-    plan: Plan, window: Window, wanted: Sequence[bool], x: Array, kernel: Array, dy: Array
+    plan: OnTensorCores, window: Window, wanted: Sequence[bool], x: Array, kernel: Array, dy: Array
 ) -> list[Array | None]:
     """Those that are `wanted` of `dx` and `dkernel`, which is float32."""
     out = _run(plan, window, True, dy, kernel if wanted[0] else None, x if wanted[1] else None)
@@ -72,15 +100,8 @@ def in_2d(shape: Shape, axes: int = 4) -> Shape:
     return (1, *shape)[-axes:]
 
 
-def scratch(tile: Tile, size: Shape, dtype: DTypeLike, kernel: bool, other: bool) -> list[Any]:
-    """A block's shared memory, given which operands it has beside the sources."""
-    arrays = [Planes(tile, size).array(dtype)]
-    arrays += [Bands(tile.channels, size).array(dtype)] * kernel
-    return arrays + [Planes(tile).array(dtype)] * other
-
-
 def _run(
-    plan: Plan,
+    plan: OnTensorCores,
     window: Window,
     transposed: bool,
     source: Array,
@@ -178,6 +199,6 @@ def _run(
         [(source, kernel, other, epilogue)],
         out,
         blocks=splits * groups,
-        scratch=scratch(tile, size, source.dtype, kernel is not None, other is not None),
+        scratch=plan.scratch(kernel is not None, other is not None),
         residency=plan.residency,
     )

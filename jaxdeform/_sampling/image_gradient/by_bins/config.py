@@ -1,5 +1,6 @@
 """The tile sizes of the route by bins, and the scratch memory that they come to."""
 
+import dataclasses
 import math
 
 from jax.experimental import pallas as pl
@@ -11,7 +12,7 @@ from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS
-from jaxdeform._sampling.image_gradient.by_bins.kernels import ByBins, shared_arrays
+from jaxdeform._sampling.image_gradient.by_bins.kernels import ByBins
 from jaxdeform._sampling.image_gradient.by_bins.lists import Listing, most_parts
 from jaxdeform._sampling.image_gradient.by_bins.seams import Seams
 from jaxdeform._sampling.image_gradient.by_bins.tiles import Tiles
@@ -56,20 +57,20 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     # 80, 96 or 128 registers a thread, of which the walk needs about 64 beside its accumulators.
     accumulators = corners * subwarp.width
     blocks = 6 if accumulators < 32 else 5 if accumulators < 48 else 4
-    fitting = shared_memory.blocks_that_fit(
-        shared_arrays(tiles, subwarp, batch, sampler, points), device.shared_memory
-    )
-    return ByBins(
+    config = ByBins(
         tiles,
         subwarp,
         batch,
+        1 + (points.weights is not None) + sampler.rank * (sampler.span > 1),
         part,
         parts_in_flight=_IN_FLIGHT,
         listing=_listing(tiles, points, device),
         # Taking a bucket together costs a warp about six rows more, for each of its long ones.
         walk=Walk(strip, rows_in_flight=_IN_FLIGHT if density > 2 else 2, longest=64),
-        residency=Residency(min(blocks, fitting), device.multiprocessors),
+        residency=Residency(1, device.multiprocessors),
     )
+    blocks = max(shared_memory.blocks_that_fit(config.scratch, device.shared_memory, blocks), 1)
+    return dataclasses.replace(config, residency=Residency(blocks, device.multiprocessors))
 
 
 def scratch_bytes(config: ByBins, x: Spec, points: Points) -> int:

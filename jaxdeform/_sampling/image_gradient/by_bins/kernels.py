@@ -27,6 +27,7 @@ from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_bins.buckets import Buckets
 from jaxdeform._sampling.image_gradient.by_bins.lists import Bin, Listing, Lists, list_samples
 from jaxdeform._sampling.image_gradient.by_bins.seams import Seams
@@ -39,15 +40,29 @@ from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index, total, u
 
 
 @dataclasses.dataclass(frozen=True)
-class ByBins:
+class ByBins(Route):
+    name = "bins"
+
     tiles: Tiles
     subwarp: Subwarp  # whose tiles are the slabs
     batch: int  # samples, which are a multiple of 128
+    words: int  # of a sample's entry: its row, any weight, and its fractions
     part: int  # samples, which are a multiple of that
     parts_in_flight: int
     listing: Listing
     walk: Walk
     residency: grid.Residency
+
+    @property
+    def scratch(self) -> list[Any]:
+        """A block's sums, and its `Buckets`."""
+        vectors = math.prod(self.tiles.reach) * self.subwarp.lanes
+        sums = shared_memory.array(vectors, jnp.float32, self.subwarp.width)
+        return [sums, *Buckets.arrays(self.batch, self.words, self.tiles.cells)]
+
+    @property
+    def shared_bytes(self) -> int:
+        return shared_memory.size(self.scratch, self.residency.blocks)
 
 
 def sum_by_bins(
@@ -102,8 +117,7 @@ def sum_by_bins(
 
     lists = list_samples(config.listing, sampler, tiles, points, config.part)
     inputs, bins, depth = (lists, points, cotangent), lists.bins.shape[:3], like.shape[-1]
-    scratch = shared_arrays(tiles, subwarp, config.batch, sampler, points)
-    run = functools.partial(grid.run_resident, scratch=scratch, residency=config.residency)
+    run = functools.partial(grid.run_resident, scratch=config.scratch, residency=config.residency)
     parts = Spec((len(lists.owners), math.prod(tiles.reach), depth), jnp.float32)
     parts = run(sum_extra_parts, (inputs,), parts, blocks=len(lists.owners) * subwarp.tiles)
     out = [like, Spec((*bins, seams.slots, depth), jnp.float32)][: 1 + bool(seams.slots)]
@@ -111,15 +125,6 @@ def sum_by_bins(
     if not seams.slots:
         return out[0]
     return seams.join(out[1], out[0], subwarp.width, config.listing.warpgroups)
-
-
-def shared_arrays(
-    tiles: Tiles, subwarp: Subwarp, batch: int, sampler: Sampler, points: Points
-) -> list[Any]:
-    """A block's sums, and its `Buckets`. An entry is a sample's row, weight and fractions."""
-    words = 1 + (points.weights is not None) + sampler.rank * (sampler.span > 1)
-    sums = shared_memory.array(math.prod(tiles.reach) * subwarp.lanes, jnp.float32, subwarp.width)
-    return [sums, *Buckets.arrays(batch, words, tiles.cells)]
 
 
 def _item_and_vector(subwarp: Subwarp, block: Array) -> tuple[Array, Array]:
@@ -216,6 +221,7 @@ class _Block:
         numbers += [axis.fraction for axis in sample.stencil.axes if self.sampler.span > 1]
         words = [lax.bitcast_convert_type(number, jnp.int32) for number in numbers]
         entry = registers.pack([self.layout.row(sample, self.config.subwarp.width), *words])
+        assert entry.shape[1] == self.config.words
         return sample.valid, self.config.tiles.locate(sample)[1], entry
 
     def _read(self, exists: Array, entry: Array) -> tuple[Array, Sequence[Any]]:

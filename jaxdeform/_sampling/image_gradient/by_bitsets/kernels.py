@@ -29,6 +29,7 @@ from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_bitsets import bitsets
 from jaxdeform._sampling.image_gradient.by_bitsets.tiles import Tiles
 from jaxdeform._sampling.positions import LevelSampler
@@ -43,9 +44,19 @@ _OUTSIDE = math.prod(_OWN_PIXELS)  # the accumulator of a corner that is not in 
 
 
 @dataclasses.dataclass(frozen=True)
-class ByBitsets:
+class ByBitsets(Route):
+    name = "bitsets"
+
     subwarp: Subwarp  # which must cover a row at once
     edges: tuple[int, ...]  # of each level's tiles
+
+    @property
+    def scratch(self) -> list[Any]:
+        return [shared_memory.accumulators(math.prod(_OWN_PIXELS), self.subwarp.width)]
+
+    @property
+    def shared_bytes(self) -> int:
+        return shared_memory.size(self.scratch)
 
 
 class _Local(NamedTuple):
@@ -83,7 +94,9 @@ def sum_by_bitsets(
             which = ravel((tile, sample.image, sample.group), sets)
             bitsets.insert(marks, which, number, every([sample.valid, inside, *crosses]))
 
-    def sum_tiles(thread: Array, points: Points, marks: Ref, cotangent: Ref, out: Ref) -> None:
+    def sum_tiles(
+        thread: Array, points: Points, marks: Ref, cotangent: Ref, out: Ref, accumulators: Ref
+    ) -> None:
         from_last, image, group, *parity, lane = unravel(thread, (*sets, 2, 2, CORNER_LANES))
         tile = tiles.count - 1 - from_last
         level, marked = tiles.level_of_tile(tile), bitsets.Bitset.load(marks, thread)
@@ -105,7 +118,7 @@ def sum_by_bitsets(
             always = registers.zeros(dtype=jnp.int32) == 0
             return memory.load(cotangent, index, subwarp.width, where=always)
 
-        def add_all(accumulators: Ref) -> None:
+        def add_all() -> None:
             def add_batch(batch: Array, found: Any) -> Any:
                 (place, numbers), following = found, find(batch + 1)
                 own = _local(Sample.at(sampler, points, *place, numbers=numbers), origin)
@@ -121,7 +134,7 @@ def sum_by_bitsets(
 
             loop(_cdiv(count, WARP), add_batch, find(0))
 
-        sums = shared_memory.with_accumulators(math.prod(_OWN_PIXELS), subwarp.width, add_all)
+        sums = shared_memory.with_accumulators(accumulators, add_all)
         for (down, across), values in zip(np.ndindex(_OWN_PIXELS), sums, strict=True):
             pixel, (height, width) = level.pixel(origin, (2 * down + parity[0], parity[1]))
             index = ravel((image, pixel, group, lane), (*like.shape[:3], subwarp.vectors))
@@ -131,7 +144,8 @@ def sum_by_bitsets(
 
     marks = bitsets.empty(math.prod(sets), queries * most)
     marks = grid.run(mark_tiles, (points,), marks, threads=points.count)
-    return grid.run(sum_tiles, (points, marks, cotangent), like, threads=math.prod(sets) * WARP)
+    inputs, threads = (points, marks, cotangent), math.prod(sets) * WARP
+    return grid.run(sum_tiles, inputs, like, threads=threads, scratch=config.scratch)
 
 
 def _local(sample: Sample, origin: Sequence[Array]) -> _Local:

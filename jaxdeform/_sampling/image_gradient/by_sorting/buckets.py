@@ -26,7 +26,7 @@ class Buckets(NamedTuple):
     def types(cls, sampler: Sampler, points: Points, segment: int) -> "Buckets":
         images, _, groups, _ = points.shape
         return cls(
-            Spec((points.count, 2 + sampler.rank * (sampler.span > 1)), jnp.int32),
+            Spec((points.count, entry_words(sampler)), jnp.int32),
             Spec((max(points.count // segment, 1),), jnp.int32),
             Spec((images, sampler.cells, groups, 2), jnp.int32),
         )
@@ -57,6 +57,10 @@ class Buckets(NamedTuple):
         memory.store(self.owners, number, bucket, where=valid & (place == segment - 1))
 
 
+def entry_words(sampler: Sampler) -> int:
+    return 2 + sampler.rank * (sampler.span > 1)
+
+
 def entry_of(sample: Sample, layout: Layout, width: int) -> Array:
     """Its row is counted in vectors of `width`."""
     fractions = [axis.fraction for axis in sample.stencil.axes if sample.sampler.span > 1]
@@ -67,5 +71,4 @@ def entry_of(sample: Sample, layout: Layout, width: int) -> Array:
 
 def scratch_per_sample(sampler: Sampler) -> int:
     """Bytes, at most: an entry, and the radix sort's key and value on both sides of it."""
-    entry_words, sort_words = 2 + sampler.rank, 4
-    return 4 * (entry_words + sort_words)
+    return 4 * (entry_words(sampler) + 4)

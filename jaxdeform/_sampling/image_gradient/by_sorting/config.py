@@ -9,7 +9,9 @@ from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import choose
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS, are_sparse, row_subwarp
+from jaxdeform._sampling.image_gradient.by_sorting.buckets import entry_words
 from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
 from jaxdeform._sampling.image_gradient.by_sorting.counting.chunks import Chunking
 from jaxdeform._sampling.image_gradient.by_sorting.counting.kernels import CountingSort, Parts
@@ -64,7 +66,7 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     # Single lanes share no cache lines across groups, so a block takes more pixels instead.
     single = subwarp.lanes == 1 and groups > 1
     return BySorting(
-        counting_sort(sampler, points, device) or radix_sort(sampler),
+        choose(device, _counting_sort(sampler, points, device), (radix_sort(sampler), True)),
         subwarp,
         segment,
         rows_in_flight,
@@ -84,8 +86,10 @@ def radix_sort(sampler: Sampler) -> RadixSort:
     )
 
 
-def counting_sort(sampler: Sampler, points: Points, device: Device) -> CountingSort | None:
-    """None where the radix sort suits the shapes better."""
+def _counting_sort(
+    sampler: Sampler, points: Points, device: Device
+) -> tuple[CountingSort | None, bool]:
+    """A candidate for `choose`."""
     images, queries, groups, taps = points.shape
     planes, samples = images * groups, queries * taps
     share = points.count // (4 * device.multiprocessors)
@@ -98,21 +102,24 @@ def counting_sort(sampler: Sampler, points: Points, device: Device) -> CountingS
     # Tiny planes and empty cells leave blocks with little to do. The radix sort's launches cost
     # about as much as 32 blocks a multiprocessor, and 256 of its samples as much as one more.
     blocks = planes * (cdiv(samples, chunk) + bands.count + sampler.cells // 512)
-    wasteful = blocks > 32 * device.multiprocessors + points.count // 256
-    if wasteful or samples > _LARGEST_PLANE or bands.count > _MOST_BANDS:
-        return None
+    pays = blocks <= 32 * device.multiprocessors + points.count // 256
+    if samples > _LARGEST_PLANE or bands.count > _MOST_BANDS:
+        return None, False
 
     # A band usually has at most three standard deviations more than its share.
     staged = min(cdiv(math.ceil(usual + 3 * math.sqrt(usual)), WARPGROUP) * WARPGROUP, _MOST_STAGED)
     part = max(2 * chunk, _LARGEST_CHUNK)
     parts = Parts(part, crowd=2 * part, samples_in_flight=2, counts_in_flight=8)
-    return CountingSort(
+    sort = CountingSort(
         bands,
         Chunking(chunk, in_flight),
+        cdiv(samples, chunk),
         samples_in_flight=even_part(staged // WARPGROUP, 5),
         staged=staged,
+        words=entry_words(sampler),
         parts=parts if samples > _MOST_UNSPLIT else None,
     )
+    return sort, pays
 
 
 def _bands(sampler: Sampler, queries: int, taps: int, samples: int) -> tuple[Bands, float]:

@@ -25,6 +25,7 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets
 from jaxdeform._sampling.image_gradient.by_sorting.counting.kernels import (
     CountingSort,
@@ -39,7 +40,7 @@ from jaxdeform._shapes.indexing import Index, cdiv, pick, ravel, split_index, st
 
 
 @dataclasses.dataclass(frozen=True)
-class BySorting:
+class BySorting(Route):
     sort: CountingSort | RadixSort
     subwarp: Subwarp
     segment: int  # entries
@@ -49,6 +50,14 @@ class BySorting:
     patch_height: int
     patch_lanes: int
     warpgroups: int
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.sort.name
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.sort.shared_bytes
 
 
 class _Range(NamedTuple):

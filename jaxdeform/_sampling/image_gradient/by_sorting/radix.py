@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxdeform._mosaic import grid, memory
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets, entry_of
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
@@ -25,7 +26,9 @@ from jaxdeform._shapes.indexing import unravel
 
 
 @dataclasses.dataclass(frozen=True)
-class RadixSort:
+class RadixSort(Route):
+    name = "radix-sort"
+
     key_dtype: str
     warpgroups: int
     samples_per_thread: int

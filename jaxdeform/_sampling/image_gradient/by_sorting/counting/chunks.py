@@ -30,6 +30,10 @@ class Chunking:
     chunk: int  # samples, which are a multiple of 128 times the next, and fewer than 2**16
     samples_in_flight: int
 
+    def scratch(self, bands: Bands) -> list[Any]:
+        """Each sample's cell and its key, and the `Counters`."""
+        return [shared_memory.array(self.chunk, jnp.int32)] * 2 + Counters.arrays(bands.count)
+
 
 class Chunks(NamedTuple):
     """Arrays outside a kernel, and refs inside."""
@@ -87,9 +91,8 @@ def sort_by_band(config: Chunking, bands: Bands, sampler: Sampler, points: Point
         Spec((images * groups, samples), jnp.int32),
         Spec((images * groups, chunks, bands.count, 2), jnp.uint16),
     )
-    scratch = [shared_memory.array(config.chunk, jnp.int32)] * 2 + Counters.arrays(bands.count)
     inputs, blocks = (points._replace(weights=None),), images * chunks * groups
-    return grid.run_blocks(sort_chunks, inputs, out, blocks=blocks, scratch=scratch)
+    return grid.run_blocks(sort_chunks, inputs, out, blocks=blocks, scratch=config.scratch(bands))
 
 
 def positions(iteration: Index, in_flight: int) -> list[Array]:

@@ -24,6 +24,7 @@ from jaxdeform._mosaic.loops import loop, when
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets
 from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
 from jaxdeform._sampling.image_gradient.by_sorting.counting.chunks import (
@@ -50,12 +51,26 @@ class Parts:
 
 
 @dataclasses.dataclass(frozen=True)
-class CountingSort:
+class CountingSort(Route):
+    name = "counting-sort"
+
     bands: Bands
     chunking: Chunking
+    chunks: int  # the most that a plane has
     samples_in_flight: int
     staged: int  # the entries that shared memory holds
+    words: int  # of an entry
     parts: Parts | None
+
+    @property
+    def scratch(self) -> list[Any]:
+        """The staged entries, which only `sort_bands` has; the `Counters`; and the `Runs`."""
+        staged = shared_memory.array(self.staged, jnp.int32, self.words)
+        return [staged, *Counters.arrays(2**self.bands.most_bits), *Runs.arrays(self.chunks)]
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(map(shared_memory.size, (self.chunking.scratch(self.bands), self.scratch)))
 
 
 def sort_by_counting(
@@ -114,14 +129,12 @@ def sort_by_counting(
 
     buckets, inputs = Buckets.types(sampler, points, segment), (points, chunks)
     out = buckets, Spec((planes, cdiv(samples, parts.samples)), jnp.int32) if parts else None
-    scratch = Counters.arrays(2**bands.most_bits) + Runs.arrays(chunks.extents.shape[1])
-    staged = shared_memory.array(config.staged, jnp.int32, buckets.entries.shape[1])
     buckets, part_owners = grid.run_blocks(
-        sort_bands, (inputs,), out, blocks=planes * bands.count, scratch=[staged, *scratch]
+        sort_bands, (inputs,), out, blocks=planes * bands.count, scratch=config.scratch
     )
     if not parts:
         return buckets
-    return _sort_crowded(parts, bands, new_sorter, inputs, scratch, part_owners, buckets)
+    return _sort_crowded(parts, bands, new_sorter, inputs, config.scratch[1:], part_owners, buckets)
 
 
 def _sort_crowded(
