@@ -1,7 +1,7 @@
-"""Programs and checkpoints that were written for the first release keep working.
+"""Programs and checkpoints that were written for earlier releases keep working.
 
-`release/record.py` made the stored files by running the code of that release, commit e485ab6.
-They are never made again from later code.
+`release/record.py` made the stored files by running the code of those releases. They are never made
+again from later code.
 """
 
 import json

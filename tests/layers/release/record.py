@@ -1,9 +1,13 @@
 """Records what a release promises: its signatures, and its layers' parameters and results.
 
-The stored files come from the first release, commit e485ab6. To make them again:
+Run it on the code of a release, and never on later code:
 
-    git worktree add ../first-release e485ab6
-    PYTHONPATH=../first-release python tests/layers/release/record.py
+    git worktree add ../release 0f31be8
+    PYTHONPATH=../release python tests/layers/release/record.py
+
+It replaces the signatures, which only grow, and adds the arrays of the cases that are new. The
+signatures come from 0.2.0, commit 0f31be8. So do the arrays of `DeformRoIPool`, and of
+`DepthwiseConv` with an activation. All others come from the first release, commit e485ab6.
 """
 
 import inspect
@@ -24,6 +28,7 @@ SIZES = {"in_features": 2, "out_features": 4}
 BLOCK = {"kernel_size": (3, 1), "group": 2}
 EXTRAS = {"dw_kernel_size": (1, 3), "center_feature_scale": True, "remove_center": True}
 HEADS = {"num_heads": 2, "num_levels": 2, "num_points": (2, 1)}
+BINS = {"output_size": (2, 3), "spatial_scale": 3.0, "hidden_features": 6}
 IMAGE = {"x": (1, 4, 3, 2)}
 # For each case: NNX's channel counts, the fields of both twins, and the shapes of a call's arrays.
 LAYERS = {
@@ -59,6 +64,13 @@ LAYERS = {
     "Normalize, bare": ({}, {}, IMAGE),
     "UpsampleNearest": ({}, {"factor": (1, 2)}, IMAGE),
     "BlockExpand": ({}, {"block": (2, 2), "strides": 2}, IMAGE),
+    "DeformRoIPool": ({"in_features": 2}, BINS, IMAGE | {"boxes": (1, 3, 4)}),
+    "DeformRoIPool, bare": (
+        {"in_features": 2},
+        BINS | {"modulated": False, "sampling_ratio": 2, "offset_scale": 0.5},
+        IMAGE | {"boxes": (1, 3, 4)},
+    ),
+    "DepthwiseConv, silu": ({"in_features": 2}, {"kernel_size": (3,), "activation": "silu"}, IMAGE),
 }
 
 
@@ -131,9 +143,14 @@ def nnx_output(case, params, inputs):
 def record():
     jax.config.update("jax_default_matmul_precision", "highest")
     SIGNATURES.write_text(json.dumps(signatures(), indent=1) + "\n")
-    random, arrays = np.random.default_rng(0), {}
+    with np.load(ARRAYS) as stored:
+        random, arrays = np.random.default_rng(0), unflatten_dict(dict(stored), sep=":")
     for case, (_, _, shapes) in LAYERS.items():
+        if case in arrays:
+            continue
         inputs = {name: random.random(shape, np.float32) for name, shape in shapes.items()}
+        if "boxes" in inputs:  # whose second corner must lie beyond the first
+            inputs["boxes"] = inputs["boxes"] / 2 + np.float32([0, 0, 0.5, 0.5])
         start = linen_start(case, inputs)
         params = {name: random.random(a.shape, np.float32) - 0.5 for name, a in start.items()}
         arrays[case] = {
