@@ -15,14 +15,16 @@ Fields = dict[str, Any]
 
 
 class Checkpoint:
-    def __init__(self, state_dict: StateDict, prefix: str) -> None:
-        self._state_dict, self._module = state_dict, prefix.removesuffix(".")
+    def __init__(self, state_dict: StateDict, module: str, advice: Callable[[], str]) -> None:
+        """`advice` says which source the keys are nearest to, when they do not fit."""
+        self._advice = advice
+        self._state_dict, self._module = state_dict, module
         self._prefix = qualified(self._module, "")
         names = [name for name in state_dict.names if name.startswith(self._prefix)]
         self._keys = [name.removeprefix(self._prefix) for name in names]
         self._loaded: dict[str, Any] = {}
         # A key that is no string is under no prefix, but it is part of the whole.
-        self._unread = set(names if prefix else state_dict.originals)
+        self._unread = state_dict.originals.keys() & (names if module else state_dict.originals)
         if not self._keys:
             raise ValueError(
                 f"No key of state_dict starts with {self._prefix!r}.{self._wrapper_hint()} It has "
@@ -45,7 +47,7 @@ class Checkpoint:
         value = self._entry(key)
         if tuple(np.shape(value)) != shape:
             raise self.misshapen(key, f"the layer needs {shape}")
-        self._unread.discard(self._name(key))
+        self._unread -= set(self._state_dict.stored(self._name(key)))
         return self._state_dict.floats(self._name(key), value)
 
     def read(self, weight: Weight) -> np.ndarray:
@@ -78,7 +80,8 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         if self._unread:
-            raise ValueError(f"The layer has no place for {some(sorted(self._unread, key=str))}.")
+            unread = some(sorted(self._unread, key=str))
+            raise ValueError(f"The layer has no place for {unread}. {self._advice()}".rstrip())
 
     def described(self, key: str) -> str:
         shape = tuple(np.shape(self._entry(key)))
@@ -95,7 +98,8 @@ class Checkpoint:
         if self._name(key) not in self._state_dict:
             raise ValueError(
                 f"{self._name(key)!r} is missing. Are source and prefix right?"
-                f"{self._wrapper_hint()} Under the prefix, state_dict has {some(self._keys)}."
+                f"{self._wrapper_hint()} Under the prefix, state_dict has {some(self._keys)}. "
+                f"{self._advice()}".rstrip()
             )
         if key not in self._loaded:
             self._loaded[key] = self._state_dict.fetch(self._name(key))

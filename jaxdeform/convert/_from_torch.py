@@ -11,9 +11,11 @@ from jaxdeform._layers.shapes import parameter_shapes
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import plain
 from jaxdeform.convert._checkpoint import Checkpoint
+from jaxdeform.convert._rename import Rename
 from jaxdeform.convert._sources import SOURCES, SourceName
-from jaxdeform.convert._state_dict import Rename, StateDict
-from jaxdeform.convert._weights import Weights, nested, standard
+from jaxdeform.convert._sources.nearest import advice
+from jaxdeform.convert._state_dict import StateDict
+from jaxdeform.convert._weights import Weights, nested, qualified, standard
 
 
 def from_torch(
@@ -61,9 +63,12 @@ def from_torch(
     entries = StateDict(state_dict, rename)
     if prefix and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'layer4.0', but it is {prefix!r}.")
+    module, kinds = (prefix or "").removesuffix("."), SOURCES[source]
+    kind = next((s for s in kinds if entries.has(qualified(module, s.mark))), kinds[0])
+    flags = [name for name in fields if isinstance(getattr(kind.layer, name, None), bool)]
     fields = {name: plain(value) for name, value in fields.items()}
-    checkpoint = Checkpoint(entries, prefix or "")
-    kind = next((s for s in SOURCES[source] if checkpoint.has(s.mark)), SOURCES[source][0])
+    fields |= {name: checks.flag(name, fields[name]) for name in flags}
+    checkpoint = Checkpoint(entries, module, lambda: advice(entries, module, kind.layer, kind))
     layer, channels = kind.infer(checkpoint, fields)
     weights: Weights = {}
     for path, shape in flatten_dict(parameter_shapes(layer, *channels)).items():

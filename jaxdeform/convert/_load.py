@@ -1,20 +1,22 @@
-"""A whole NNX model's weights, from a PyTorch state dict."""
+"""A whole model's weights, from a PyTorch state dict."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxdeform._shapes import checks
-from jaxdeform.convert._mismatches import Mismatches, describe, hints
+from jaxdeform._shapes.forms import plain
+from jaxdeform.convert._hints import hints
+from jaxdeform.convert._linen_model import LinenModel
+from jaxdeform.convert._mismatches import Mismatches, describe, few
+from jaxdeform.convert._model import Module, Variable
+from jaxdeform.convert._plan import Plan
+from jaxdeform.convert._reader import Reader
+from jaxdeform.convert._rename import Rename
 from jaxdeform.convert._sources import SOURCES, SourceName
-from jaxdeform.convert._state_dict import Rename, StateDict
-from jaxdeform.convert._weights import Weight
+from jaxdeform.convert._state_dict import StateDict
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -27,6 +29,8 @@ def load(
     source: SourceName | None = None,
     rename: Rename = None,
     strict: bool = True,
+    mask_scale: float | None = None,
+    allow_same_padding: bool = False,
 ) -> Mismatches:
     """Fills an NNX model, in place, from a PyTorch state dict whose modules have the same names.
 
@@ -34,21 +38,30 @@ def load(
     Any other variable is copied as it is from the key of its own name. Values take the dtype and
     the sharding of the variables. Fields such as strides and epsilon stay as the model has them:
     where a `DeformConv` has another `mask_scale` than its source, its kernel is scaled to match.
+    A weight that is stored by torch's `weight_norm` is folded into one array.
 
     Args:
-      model: an NNX module, which may come from `nnx.eval_shape`.
+      model: an NNX module. It may come from `nnx.eval_shape`, and then its random streams get
+        fixed keys, which `nnx.reseed` can change.
       state_dict: names, and arrays or tensors in torch's layouts, such as `(F, C, *window)`.
       source: as in `from_torch`, for the layers of its kind. By default each layer's keys tell.
       rename: a function from a key to its new name, or a mapping that replaces whole names within
-        keys, such as `{"backbone.body": "backbone", "module": ""}`. None drops the key.
+        keys, such as `{"backbone.body": "backbone", "module": ""}`. `"^model"` matches only at the
+        start of a key. None drops the key. A tuple of names splits its rows into equal parts, as
+        in `{"qkv": ("query", "key", "value")}`.
       strict: whether every variable must be filled, and every key used. If not, what fits is
         loaded, and a misshapen key is a warning.
+      mask_scale: the original's mask is `mask_scale * sigmoid`. It is for a `DeformConv` whose
+        predictor is renamed to `offset`, and is needed if that layer has the default scale.
+      allow_same_padding: whether to fill a convolution whose `"SAME"` is no padding that torch
+        has, as at stride 2. That is right for weights that came from TensorFlow.
 
     Returns:
       A named tuple of the keys that were `missing`, `unused` and `misshapen`.
 
     Raises:
-      ValueError: listing every key that does not fit. After any error, the model is as it was.
+      ValueError: if keys do not fit, if nothing would be loaded, or if part of the model would be
+        left without values. After any error, the model is as it was.
 
     Example:
       >>> model = nnx.Sequential(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), nnx.relu)
@@ -59,102 +72,89 @@ def load(
       [6.0]
     """
     # Here, so that users of linen never import NNX.
-    from jaxdeform.convert._plan import Plan
-    from jaxdeform.nnx._flax import nnx
+    from jaxdeform.convert._nnx_model import NNXModel
 
-    if not isinstance(model, nnx.Module):
-        raise TypeError(
-            f"model must be an NNX module, but it is a {type(model)}. For a linen layer, use "
-            "from_torch."
-        )
+    target, entries = NNXModel(model), StateDict(state_dict, rename)
+    values, mismatches = _read(target.root, entries, source, strict, mask_scale, allow_same_padding)
+    target.fill(values)
+    return mismatches
+
+
+def load_linen(
+    init: Callable[[], Mapping[str, Any]],
+    state_dict: Mapping[str, Any],
+    *,
+    source: SourceName | None = None,
+    rename: Rename = None,
+    strict: bool = True,
+    mask_scale: float | None = None,
+    allow_same_padding: bool = False,
+) -> tuple[dict[str, Any], Mismatches]:
+    """A linen model's variables, from a PyTorch state dict whose modules have the same names.
+
+    It is `load` for linen, and knows the same layers. It fills `batch_stats` too. A module that is
+    named `blocks_0`, as linen names the first of a list, is read from `blocks.0`.
+
+    Args:
+      init: returns the model's fresh variables, as `lambda: model.init(key, x)` does. It is traced
+        for their shapes, and computes only those that are not loaded, such as a cache.
+      state_dict: names, and arrays or tensors in torch's layouts, such as `(F, C, *window)`.
+      source: it and the other options are as in `load`.
+
+    Returns:
+      The variables, with the tree, dtypes and partitioning metadata that `init` gives them. And a
+      named tuple of the keys that were `missing`, `unused` and `misshapen`.
+
+    Raises:
+      ValueError: if keys do not fit, if nothing would be loaded, or if `nn.scan` or `nn.vmap`
+        stacks a module's weights.
+
+    Example:
+      >>> model, x = nn.Sequential([nn.Dense(1), nn.relu]), jnp.ones(2)
+      >>> state_dict = {"0.weight": jnp.array([[1.0, 2.0]]), "0.bias": jnp.array([3.0])}
+      >>> variables, _ = jd.convert.load_linen(lambda: model.init(jax.random.key(0), x), state_dict)
+      >>> model.apply(variables, x).tolist()
+      [6.0]
+    """
+    entries, target = StateDict(state_dict, rename), LinenModel(init)
+    values, mismatches = _read(target.root, entries, source, strict, mask_scale, allow_same_padding)
+    return target.filled(values), mismatches
+
+
+def _read(
+    model: Module,
+    state_dict: StateDict,
+    source: SourceName | None,
+    strict: bool,
+    mask_scale: float | None,
+    allow_same_padding: bool,
+) -> tuple[dict[Variable, Array], Mismatches]:
+    """The values of the variables that fit, or one error with all that is wrong."""
+    strict = checks.flag("strict", strict)
+    allow_same_padding = checks.flag("allow_same_padding", allow_same_padding)
     if source is not None:
         checks.one_of("source", source, list(SOURCES))
-    entries = StateDict(state_dict, rename)
-    plan, reader = Plan(model, entries.names, source), _Reader(entries)
-    values = [(variable, reader.value(variable, weights)) for variable, weights in plan.variables]
+    if (mask_scale := plain(mask_scale)) is not None:
+        checks.above_zero("mask_scale", mask_scale)
+    plan, reader = Plan(model, state_dict, source, mask_scale), Reader(state_dict)
+    values = {
+        variable: value
+        for variable, weights in plan.variables.items()
+        if (value := reader.value(variable, weights)) is not None
+    }
     for key, expected in plan.buffers.items():
         reader.check_buffer(key, expected)
 
     mismatches = reader.mismatches()
-    if reader.errors or (strict and any(mismatches)):
-        lines = [*describe(mismatches, entries), *hints(mismatches, entries)] if strict else []
-        title = "state_dict does not fit the model, which is unchanged."
-        raise ValueError("\n".join([title, *reader.errors, *lines]))
+    errors = [*plan.refusals(allow_same_padding), *few(list(reader.errors))]
+    loads_some = any(weight.entries for variable in values for weight in plan.variables[variable])
+    if any(mismatches) and (strict or not loads_some):
+        causes = hints(mismatches, state_dict, plan)
+        errors = [*causes, *errors, *describe(mismatches, state_dict)]
+    if errors:
+        title = "state_dict does not fit the model, so nothing was loaded."
+        raise ValueError("\n".join([title, *errors]))
     if mismatches.misshapen:
-        lines = describe(Mismatches([], [], mismatches.misshapen), entries)
-        warnings.warn("\n".join(["Some keys were not loaded.", *lines]), stacklevel=2)
-    for variable, value in values:
-        if value is not None:
-            variable.set_value(value)
-    return mismatches
-
-
-class _Reader:
-    """Makes the variables' new values, and notes what is wrong in place of stopping at it."""
-
-    def __init__(self, state_dict: StateDict) -> None:
-        self._state_dict = state_dict
-        self._wanted: set[str] = set()
-        self._missing: set[str] = set()
-        self._misshapen: dict[str, Any] = {}
-        self.errors: dict[str, None] = {}
-
-    def value(self, variable: "nnx.Variable", weights: list[Weight]) -> Array | None:
-        """A tied variable needs only one of its names, since safetensors stores only one."""
-        old = variable.get_value()
-        dtype = old.dtype if hasattr(old, "dtype") else jnp.result_type(old)
-        whole = [w for w in weights if all(key in self._state_dict for key in w.entries)]
-        self._wanted.update(key for weight in weights for key in weight.entries)
-        arrays = [self._read(weight, dtype) for weight in whole or weights[:1]]
-        found = [array for array in arrays if array is not None]
-        if len(found) < len(arrays):
-            return None
-        if not all(np.array_equal(array, found[0], equal_nan=True) for array in found[1:]):
-            keys = " and ".join(self._state_dict.label(key) for w in whole for key in w.entries)
-            self.errors[f"The model ties {keys}, but their values differ."] = None
-        return _placed_like(old, found[0].astype(dtype))
-
-    def check_buffer(self, key: str, expected: np.ndarray) -> None:
-        if key in self._state_dict:
-            self._wanted.add(key)
-            found = self._read(Weight({key: expected.shape}), expected.dtype)
-            # The limit allows for a checkpoint in bfloat16.
-            if found is not None and not np.allclose(found, expected, rtol=1e-2):
-                self.errors[
-                    f"{self._state_dict.label(key)} holds {found.round(3).tolist()}, but the "
-                    f"layer's fields give {expected.round(3).tolist()}."
-                ] = None
-
-    def mismatches(self) -> Mismatches:
-        unused = [
-            key
-            for key in self._state_dict.originals
-            if key not in self._wanted and str(key).rpartition(".")[2] != "num_batches_tracked"
-        ]
-        return Mismatches(sorted(self._missing), unused, self._misshapen)
-
-    def _read(self, weight: Weight, dtype: Any) -> np.ndarray | None:
-        arrays = []
-        for key, shape in weight.entries.items():
-            if key not in self._state_dict:
-                self._missing.add(key)
-                continue
-            try:
-                value = self._state_dict.fetch(key)
-                if tuple(np.shape(value)) != shape:
-                    self._misshapen[key] = tuple(np.shape(value)), shape
-                elif jnp.issubdtype(dtype, jnp.floating):
-                    arrays.append(self._state_dict.floats(key, value))
-                else:
-                    arrays.append(self._state_dict.exactly(key, value, dtype))
-            except ValueError as error:
-                self.errors[str(error)] = None
-        return weight.convert(*arrays) if len(arrays) == len(weight.entries) else None
-
-
-def _placed_like(old: Any, array: np.ndarray) -> Array:
-    """On the devices that the old value was given, if any. It may be a `ShapeDtypeStruct`."""
-    sharding = getattr(old, "sharding", None) if getattr(old, "committed", True) else None
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-        sharding = None if sharding.mesh.empty else sharding.spec  # for the current mesh
-    return jax.device_put(array, sharding)
+        lines = describe(Mismatches([], [], mismatches.misshapen), state_dict)
+        warnings.warn("\n".join(["Some keys were not loaded.", *lines]), stacklevel=3)
+    return values, mismatches

@@ -1,13 +1,14 @@
-"""What did not fit between a model and a state dict, and the message that lists it."""
+"""What did not fit between a model and a state dict, and the lines that show it."""
 
 import difflib
 import heapq
-import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jaxdeform._shapes.indexing import Shape
-from jaxdeform.convert._state_dict import WHY_WRAPPED, WRAPPERS, StateDict
+from jaxdeform.convert._state_dict import StateDict
+
+_SHOWN = 8  # of each kind
 
 
 class Mismatches(NamedTuple):
@@ -19,52 +20,40 @@ class Mismatches(NamedTuple):
 
 
 def describe(mismatches: Mismatches, state_dict: StateDict) -> list[str]:
-    """A line for every key, under a heading for each kind."""
+    """A few keys of each kind, under a heading that counts them all."""
     missing, unused, misshapen = mismatches
     names = [key for key in unused if isinstance(key, str)]
-    for_missing, for_unused = _nearest(missing, names), _nearest(names, missing)
+
+    def shapes(key: str) -> str:
+        found, needed = misshapen[key]
+        return f"{state_dict.label(key)} has shape {found}, but the model needs {needed}"
+
     sections = {
-        "Missing": [f"{key!r}{for_missing[key]}" for key in missing],
-        "Unused": [state_dict.label(key) + for_unused.get(key, "") for key in unused],
-        "Misshapen": [
-            f"{state_dict.label(key)} has shape {found}, but the model needs {needed}"
-            for key, (found, needed) in misshapen.items()
-        ],
+        "Missing": (missing, lambda key: repr(key) + _nearest(key, names)),
+        "Unused": (unused, lambda key: state_dict.label(key) + _nearest(str(key), missing)),
+        "Misshapen": (list(misshapen), shapes),
     }
     lines = []
-    for title, rows in sections.items():
-        if rows:
-            lines += [f"{title} ({len(rows)}):", *(f"  {row}" for row in rows)]
+    for title, (keys, row) in sections.items():
+        if keys:
+            lines += [f"{title} ({len(keys)}):", *(f"  {line}" for line in few(keys, row))]
     return lines
 
 
-def hints(mismatches: Mismatches, state_dict: StateDict) -> Iterator[str]:
-    """The usual causes that these keys point to."""
-    missing, unused = set(mismatches.missing), [k for k in mismatches.unused if isinstance(k, str)]
-    wrappers = re.compile(rf"(?<![^.]){WRAPPERS}")
-    if any(wrappers.sub("", key) in missing for key in unused):
-        yield f"{WHY_WRAPPED} Try rename={{'module': '', '_orig_mod': ''}}."
-    if missing and (nests := sorted({"state_dict", "model", "params", "params_ema"} & {*unused})):
-        yield f"If the weights are under {nests[0]!r}, pass that entry."
-    for key in mismatches.missing:
-        if key.endswith("bias") and key.removesuffix("bias") + "weight" in state_dict:
-            yield "Where the original has no bias, build the layer with use_bias=False."
-            break
-    if any(re.search(r"(^|\.)offset\.weight$", key) for key in missing):
-        yield (
-            "For a DeformConv whose predictor has a name of its own, rename that to the layer's "
-            '"offset". For one without a predictor, pass source="torchvision".'
-        )
+def few(items: Sequence[Any], line: Callable[[Any], str] = str) -> list[str]:
+    """A line for each of the first few, and one that counts the rest."""
+    rest = [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
+    return [*map(line, items[:_SHOWN]), *rest]
 
 
-def _nearest(keys: Sequence[str], others: Sequence[str]) -> dict[str, str]:
-    """For each key, a remark that names the most similar of `others`, if any is similar."""
-    # Shared runs of three letters pick a few for difflib, which is slow on thousands of keys.
-    runs = {key: {key[i : i + 3] for i in range(len(key))} for key in [*keys, *others]}
+def _nearest(key: str, others: Sequence[str]) -> str:
+    """A remark that names the most similar of `others`, if any is similar."""
 
-    def remark(key: str) -> str:
-        few = heapq.nsmallest(8, others, key=lambda other: len(runs[key] ^ runs[other]))
-        best = difflib.get_close_matches(key, few, n=1, cutoff=0.5)
-        return f"; nearest: {best[0]!r}" if best else ""
+    def runs(name: str) -> set[str]:
+        return {name[i : i + 3] for i in range(len(name))}
 
-    return {key: remark(key) for key in keys}
+    # Shared runs of three letters pick some for difflib, which is slow on thousands of keys.
+    own = runs(key)
+    likely = heapq.nsmallest(8, others, key=lambda other: len(own ^ runs(other)))
+    best = difflib.get_close_matches(key, likely, n=1, cutoff=0.5)
+    return f"; nearest: {best[0]!r}" if best else ""

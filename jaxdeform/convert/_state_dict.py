@@ -1,16 +1,16 @@
 """A state dict under new names, whose entries are read when needed. Every error names a key."""
 
+import bisect
 import contextlib
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdeform._shapes.forms import from_tensor
-
-Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+from jaxdeform.convert import _weight_norm
+from jaxdeform.convert._rename import Rename, renamer
 
 # What `DataParallel` and `torch.compile` add to the keys of the modules that they wrap.
 WRAPPERS = r"(?:module\.|_orig_mod\.)*"
@@ -18,6 +18,13 @@ WHY_WRAPPED = "DataParallel adds 'module.' to keys, and torch.compile adds '_ori
 
 
 class StateDict:
+    """Beside the two entries of a `weight_norm`, it has the weight that they stand for.
+
+    Attributes:
+      originals: for each stored key, what the state dict itself calls it.
+      names: the keys that are strings, stored or not.
+    """
+
     def __init__(self, state_dict: Mapping[str, Any], rename: Rename) -> None:
         if not isinstance(state_dict, Mapping):
             raise TypeError(
@@ -25,32 +32,53 @@ class StateDict:
                 f"{type(state_dict).__name__}."
             )
         self._state_dict = state_dict
-        self.originals: dict[Any, Any] = {}  # for each key, what the state dict itself calls it
-        new_name = _renamer(rename)
+        self.originals: dict[Any, Any] = {}
+        self._shares: dict[str, tuple[int, int]] = {}  # which part of its entry, and of how many
+        new_names = renamer(rename)
         for original in state_dict:
-            key = new_name(original) if isinstance(original, str) else original
-            if key is None and original is not None:
-                continue
-            if isinstance(original, str) and not isinstance(key, str):
-                raise TypeError(f"rename must give a string or None, but gave {key!r}.")
-            if self.originals.setdefault(key, original) != original:
-                raise ValueError(
-                    f"rename gives both {self.originals[key]!r} and {original!r} the name {key!r}."
-                )
-        self.names = [key for key in self.originals if isinstance(key, str)]
+            keys = new_names(original) if isinstance(original, str) else (original,)
+            for number, key in enumerate(keys):
+                if key in self.originals:
+                    raise ValueError(
+                        f"rename gives both {self.originals[key]!r} and {original!r} the name "
+                        f"{key!r}."
+                    )
+                self.originals[key] = original
+                if len(keys) > 1:
+                    self._shares[key] = number, len(keys)
+        stored = dict.fromkeys(key for key in self.originals if isinstance(key, str))
+        self._folded = _weight_norm.pairs(stored)
+        self.names = [*stored, *self._folded]
+        self._sorted = sorted(self.names)
 
     def __contains__(self, key: str) -> bool:
-        return key in self.originals
+        return key in self.originals or key in self._folded
+
+    def has(self, stem: str) -> bool:
+        """Whether any key starts with `stem`."""
+        index = bisect.bisect_left(self._sorted, stem)
+        return index < len(self._sorted) and self._sorted[index].startswith(stem)
+
+    def stored(self, key: str) -> tuple[str, ...]:
+        """The keys that are used by reading this one."""
+        return self._folded.get(key, (key,))
 
     def label(self, key: Any) -> str:
+        if key in self._folded:
+            return f"{key!r} (folded from {' and '.join(map(self.label, self._folded[key]))})"
         original = self.originals.get(key, key)
         return repr(key) if original == key else f"{key!r} (renamed from {original!r})"
 
     def fetch(self, key: str) -> Any:
         """An entry, as something with a shape. The mapping may be a file, which this reads."""
+        if key in self._folded:
+            arrays = [self.floats(part, self.fetch(part)) for part in self._folded[key]]
+            with self._naming(key):
+                return _weight_norm.fold(*arrays)
         with self._naming(key):
             value = self._state_dict[self.originals[key]]
-            return value if hasattr(value, "shape") else np.asarray(value)
+            value = value if hasattr(value, "shape") else np.asarray(value)
+            return _share(value, *self._shares[key]) if key in self._shares else value
 
     def floats(self, key: str, value: Any) -> np.ndarray:
         """A fetched entry in float64, which holds every dtype's values."""
@@ -87,35 +115,13 @@ class StateDict:
             raise ValueError(f"{self.label(key)} cannot be read: {error}") from error
 
 
-def _renamer(rename: Rename) -> Callable[[str], str | None]:
-    if callable(rename):
-        return rename
-    rename = {} if rename is None else rename
-    if not isinstance(rename, Mapping) or not all(
-        isinstance(old, str) and old.strip(".") and isinstance(new, str | None)
-        for old, new in rename.items()
-    ):
-        raise TypeError(
-            "rename must be a function of a key, or map parts of keys to new ones, as "
-            f"{{'backbone.body': 'backbone', 'fc': None}} does, but it is {rename!r}."
-        )
-    if not rename:
-        return str
-    # With a dot after every name, a match is a run of whole names. The longest is tried first.
-    table = {_dotted(old): new and _dotted(new) for old, new in rename.items()}
-    runs = "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<![^.])(?:{runs})")
-
-    def new_name(key: str) -> str | None:
-        if any(table[run] is None for run in pattern.findall(f"{key}.")):
-            return None
-        return pattern.sub(lambda run: table[run[0]] or "", f"{key}.").removesuffix(".")
-
-    return new_name
-
-
-def _dotted(names: str) -> str:
-    return "".join(f"{name}." for name in names.split(".") if name)
+def _share(value: Any, number: int, count: int) -> Any:
+    """One of `count` equal runs of rows."""
+    shape = tuple(value.shape)
+    if not shape or shape[0] % count:
+        raise ValueError(f"rename splits its rows into {count} equal parts, but it is {shape}.")
+    rows = shape[0] // count
+    return value[number * rows : (number + 1) * rows]
 
 
 def some(keys: Iterable[Any], most: int = 12) -> str:

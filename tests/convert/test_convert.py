@@ -135,6 +135,8 @@ def test_a_field_settles_what_shapes_leave_open():
         ("mmcv", {}, {"use_bias": True}, r"'net\.0\.bias' is missing"),
         ("mmcv", {}, {"features": 8}, r"'net\.0\.weight' has shape \(4, 16, 3, 3\)"),
         ("mmcv", {}, {"offset_groups": 2}, "does not fit a layer with offset_groups=2"),
+        ("mmcv", {}, {"modulated": "False"}, "modulated must be True or False"),
+        ("dcnv3", {}, {"remove_center": "no"}, "remove_center must be True or False"),
         ("dcnv2", {}, {"kernel_dilation": 2}, "never dilated"),
         ("birefnet", {}, {"modulated": False}, r"no place for 'net\.0\.modulator_conv\.bias'"),
         ("dcnv3", {}, {"kernel_size": 3}, r"Write \(3, 3\)"),

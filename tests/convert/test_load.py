@@ -72,6 +72,9 @@ def test_other_variables_keep_their_names_and_layouts():
         ({"net.body.": "", "net.head": "b"}, ["net.body.a", "net.head"]),
         ({"a": "b", "b": "a"}, ["b", "a"]),
         ({"x": "a", "x.1": "b", "x.10": None}, ["x", "x.1", "x.10"]),
+        ({"^b": ""}, ["b.a", "b.b"]),
+        ({"^x.a": "a", "^": "b", "x": ""}, ["x.a", "x"]),
+        ({"^a": None, "x": ""}, ["x.a", "b", "a"]),
         (lambda key: None if "C" in key else key.lower(), ["A", "B", "C"]),
     ],
 )
@@ -87,8 +90,8 @@ def test_one_error_lists_everything_and_changes_nothing():
     state_dict |= {"old.weight": np.ones((5, 2)), "quantised.weight": np.ones((1, 2), np.int8)}
     with pytest.raises(ValueError) as error:
         load(model, state_dict, rename={"old": "head"})
-    assert "'quantised.weight' has dtype int8" in str(error.value).splitlines()[1]
-    assert str(error.value).splitlines()[2:] == [
+    assert "'quantised.weight' has dtype int8" in str(error.value).splitlines()[2]
+    assert str(error.value).splitlines()[3:] == [
         "Missing (2):",
         "  'encoder.bias'; nearest: 'encodr.bias'",
         "  'encoder.weight'; nearest: 'encodr.weight'",
@@ -100,14 +103,6 @@ def test_one_error_lists_everything_and_changes_nothing():
         "  'head.weight' (renamed from 'old.weight') has shape (5, 2), but the model needs (1, 2)",
     ]
     assert numbers(model.good, model.quantised) == [1, 1] and model.head.bias[...] == 0
-
-
-def test_the_nearest_name_is_found_among_many():
-    model = Holder(layer=[linear() for _ in range(30)])
-    with pytest.raises(ValueError) as error:
-        load(model, entries(*(f"backbone.layer.{n}" for n in range(30))))
-    for n in range(30):
-        assert f"'layer.{n}.bias'; nearest: 'backbone.layer.{n}.bias'" in str(error.value)
 
 
 def test_without_strict_what_fits_is_loaded():
@@ -132,6 +127,14 @@ def test_without_strict_what_fits_is_loaded():
         (entries("a"), {"rename": [("b", "a")]}, "rename must be a function of a key, or map"),
         (entries("a"), {"rename": {"": "a"}}, "rename must be"),
         (entries("a"), {"rename": len}, "rename must give a string or None"),
+        (entries("a"), {"rename": {"a": ()}}, "rename must be"),
+        (entries("a"), {"rename": {"a": ("a", "b")}}, r"rows into 2 equal parts, but it is \(1,"),
+        (entries("a"), {"strict": "False"}, "strict must be True or False"),
+        (entries("a"), {"allow_same_padding": "no"}, "allow_same_padding must be True or False"),
+        (entries("a"), {"mask_scale": 0}, "mask_scale must be above zero"),
+        (entries("a"), {"mask_scale": 2}, "mask_scale is for a modulated DeformConv"),
+        (entries("net.a"), {"strict": False}, r"nothing was loaded\.\n.* rename=\{'\^net': ''\}"),
+        ({}, {"strict": False}, "nothing was loaded"),
         (entries("a"), {"source": "timm"}, "source must be one of"),
         ("model.pth", {}, "state_dict must map names to arrays"),
     ],
@@ -142,7 +145,7 @@ def test_the_cause_is_named(state_dict, options, message):
 
 
 def test_a_linen_model_is_refused():
-    with pytest.raises(TypeError, match="model must be an NNX module"):
+    with pytest.raises(TypeError, match=r"model must be an NNX module.* use load_linen"):
         load(jd.linen.Normalize(), {})
 
 
@@ -167,6 +170,60 @@ def test_values_are_copies_in_the_models_dtype():
     assert (model.a.kernel[...].dtype, model.b.kernel[...].dtype) == (jnp.bfloat16, jnp.float32)
     assert numbers(model.a, model.b) == [2, 3] and model.b.bias[...] == 4
     assert not model.a.kernel[...].committed and not model.b.kernel[...].committed
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_abstract_random_state_is_filled(impl):
+    def build():
+        rngs = nnx.Rngs(jax.random.key(0, impl=impl))
+        return Holder(a=linear(), drops=[nnx.Dropout(0.5, rngs=rngs) for _ in "ab"], rngs=rngs)
+
+    model = nnx.eval_shape(build)
+    load(model, entries("a"))
+    assert jax.eval_shape(lambda: nnx.state(model)) == jax.eval_shape(lambda: nnx.state(build()))
+    first, second = nnx.jit(lambda model: [drop(jnp.ones(64)) for drop in model.drops])(model)
+    assert set(first.tolist()) == {0, 2} and (first != second).any()
+
+
+def test_real_random_state_is_kept():
+    model = Holder(a=linear(), rngs=nnx.Rngs(7))
+    load(model, entries("a"))
+    assert model.rngs() == nnx.Rngs(7)()
+
+
+@pytest.mark.parametrize("kind", [nnx.Cache, nnx.Intermediate, jnp.asarray])
+def test_what_would_stay_abstract_is_named(kind):
+    model = nnx.eval_shape(lambda: Holder(a=linear(), tables=[kind(jnp.ones(2))]))
+    with pytest.raises(ValueError, match=r"no values for 'tables\.0'.* without nnx\.eval_shape"):
+        load(model, entries("a"))
+    assert isinstance(model.a.kernel.get_value(), jax.ShapeDtypeStruct)
+
+
+def test_rows_are_split_among_several_names():
+    state_dict = {"qkv.weight": np.arange(6.0).reshape(3, 2), "qkv.bias": np.arange(3.0)}
+    for rename in ({"qkv": ("q", "k", "v")}, lambda key: tuple(n + key[3:] for n in "qkv")):
+        model = Holder(v=linear(), q=linear(), k=linear())
+        load(model, state_dict, rename=rename)
+        assert numbers(model.q, model.k, model.v) == [0, 2, 4] and model.v.bias[...] == 2
+
+
+NORMED = {"a.weight_g": [[10.0]], "a.weight_v": [[3.0, 4.0]], "a.bias": [0.0]}
+
+
+def test_a_weight_norm_is_folded_unless_the_model_keeps_its_parts():
+    model = Holder(a=linear())
+    assert not any(load(model, NORMED)) and model.a.kernel[...].tolist() == [[6], [8]]
+    with pytest.raises(ValueError, match=r"folded from 'a\.weight_g' .* no lengths \(2,\)"):
+        load(model, NORMED | {"a.weight_g": [1.0, 1.0]})
+    parts = {key[2:]: nnx.Param(np.zeros_like(value)) for key, value in NORMED.items()}
+    load(Holder(a=Holder(**parts)), NORMED)
+    assert parts["weight_v"][...].tolist() == [[3, 4]]
+
+
+def test_a_weight_is_never_normalised_twice():
+    model = Holder(a=abstract(lambda rngs: nnx.WeightNorm(linear(), rngs=rngs)))
+    with pytest.raises(ValueError, match=r"WeightNorm, in 'a', .* Use the plain layer"):
+        load(model, NORMED, rename={"a": "a.layer_instance"})
 
 
 def test_a_file_is_read_only_where_it_is_used(tmp_path):
@@ -231,8 +288,13 @@ def test_offsets_are_never_applied_twice():
 
 def test_a_plain_checkpoint_starts_a_deformable_model():
     model, state_dict = Holder(net=deform_conv()), {"net.weight": np.full((4, 16, 3, 3), 3.0)}
-    with pytest.raises(ValueError, match=r"(?s)'net\.offset\.weight'.*source=\"torchvision\""):
+    with pytest.raises(ValueError, match=r"(?s)source=\"torchvision\".*'net\.offset\.weight'"):
         load(model, state_dict)
+    with pytest.raises(ValueError, match=r"no values for 'net\.offset\.bias', 'net\.offset\.kern"):
+        load(model, state_dict, strict=False)
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        load(model, state_dict, source="torchvision", rename={"net": "nut"}, strict=False)
+    nnx.update(model, jax.tree.map(lambda a: jnp.zeros(a.shape), nnx.state(model)))
     assert load(model, state_dict, strict=False).missing == ["net.offset.bias", "net.offset.weight"]
     assert (np.asarray(model.net.kernel[...]) == 3).all()
 

@@ -1,6 +1,9 @@
 """What `convert.load` fills gives what its PyTorch original gives, on random weights."""
 
 import inspect
+import pathlib
+import re
+import warnings
 
 import jax
 import numpy as np
@@ -99,6 +102,77 @@ def test_a_layer(case):
     assert_close(call(model, x), in_torch(original, x), 1e-5)
 
 
+@pytest.mark.parametrize("norm", ["BatchNorm2d", "LayerNorm", "GroupNorm", "InstanceNorm2d"])
+def test_the_guides_norms_on_data_far_from_zero(norm):
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "porting.md").read_text()
+    theirs, ours = re.search(rf"\| `({norm}\(.*?)` \| `(nnx\..*?)\)`", page).groups()
+    original = eval(f"nn.{theirs}", {"nn": nn, "c": 4, "g": 2})
+    model = abstract(lambda rngs: eval(f"{ours}, rngs=r)", {"nnx": nnx, "c": 4, "g": 2, "r": rngs}))
+    jd.convert.load(model, originals.randomised(original).train().state_dict())
+    x = 1000 + normal(0, (8, 4) if norm == "LayerNorm" else (2, 5, 5, 4))
+    assert_close(call(model, x), in_torch(original, x), 1e-3)
+
+
+def weight_norm(module, spelling, dim):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the older one
+        return originals.randomised(spelling.weight_norm(module, dim=dim))
+
+
+@pytest.mark.parametrize("spelling", [nn.utils, nn.utils.parametrizations], ids=["old", "new"])
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weight_norm(spelling, dim):
+    original, x = weight_norm(nn.Conv1d(4, 6, 3, padding=1), spelling, dim), normal(0, (2, 5, 4))
+    assert_close(
+        call(loaded(abstract(nnx.Conv, 4, 6, 3), original), x), in_torch(original, x), 1e-5
+    )
+
+    original = weight_norm(originals.Packed(4, 6, 3, predictor="conv_offset"), spelling, dim)
+    _, variables = jd.convert.from_torch(original.state_dict(), "mmcv")
+    original(torch.zeros(1, 4, 3, 3).double())  # the older one computes its weight in a call
+    want = original.weight.permute(2, 3, 1, 0).detach().numpy()
+    assert_close(variables["params"]["kernel"], want, 1e-6)
+
+
+def test_weights_from_tensorflow():
+    original = pytest.importorskip("timm.layers").Conv2dSame(4, 2, 3, 2)
+    model = loaded(abstract(nnx.Conv, 4, 2, (3, 3), 2), original, allow_same_padding=True)
+    x = normal(0, (2, 6, 7, 4))
+    assert_close(call(model, x), in_torch(original, x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride"), [(1, 1), (2, 1), (3, 1), (2, 2), (3, 2), (4, 2), (2, 3)]
+)
+def test_a_transposed_same_is_refused_just_where_torch_has_no_such_padding(size, stride):
+    plain, x = originals.randomised(nn.ConvTranspose1d(2, 2, size, stride)), normal(0, (1, 5, 2))
+    model = loaded(abstract(nnx.ConvTranspose, 2, 2, size, stride), plain, allow_same_padding=True)
+    got, agrees = call(model, x), False
+    for padding, extra in np.ndindex(size, stride):
+        plain.padding, plain.output_padding = (padding,), (extra,)
+        want = in_torch(plain, x)
+        agrees |= want.shape == got.shape and np.allclose(got, want, atol=1e-5)
+    if agrees:
+        assert not any(jd.convert.load(model, plain.state_dict()))
+    else:
+        with pytest.raises(ValueError, match='padding of the model is "SAME"'):
+            jd.convert.load(model, plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "told"),
+    [(1.0, 1.0, None), (1.0, 2.0, 1.0), (2.0, 2.0, 2.0), (2.0, 1.0, 2.0)],
+)
+def test_a_renamed_predictor_gives_one_output(theirs, ours, told):
+    original, x = originals.Torchvision(4, 2, theirs), normal(0, (1, 4, 5, 4))
+    model = abstract(jd.nnx.DeformConv, 4, 2, (3, 3), offset_groups=2, mask_scale=ours)
+    rename = {"conv": "", "shift": "offset", "gate": "mask"}
+    loaded(model, original, rename=rename, mask_scale=told)
+    fields = {"mask_scale": told} if told else {}
+    twin = jd.convert.from_torch(original.state_dict(), "torchvision", rename=rename, **fields)
+    want = in_torch(original, x)
+    assert_close((call(model, x), call(jd.convert.to_nnx(*twin), x)), (want, want), 1e-5)
+
+
 def test_an_embedding_that_is_tied_to_the_head_in_torch_alone():
     original = nn.ModuleDict({"words": nn.Embedding(5, 3), "head": nn.Linear(3, 5, bias=False)})
     original.head.weight = original.words.weight
@@ -112,6 +186,13 @@ def test_multihead_attention():
     original, x = nn.MultiheadAttention(6, 2, batch_first=True), normal(0, (2, 5, 6))
     model = loaded(abstract(nnx.MultiHeadAttention, 2, 6, decode=False), original)
     assert_close(call(model, x), original(*[torch.tensor(wide(x))] * 3)[0].detach().numpy(), 1e-5)
+
+
+def test_timms_attention_with_its_fused_projections():
+    original = pytest.importorskip("timm.models.vision_transformer").Attention(6, 2, qkv_bias=True)
+    rename, x = {"qkv": ("query", "key", "value"), "proj": "out"}, normal(0, (2, 5, 6))
+    model = loaded(abstract(nnx.MultiHeadAttention, 2, 6, decode=False), original, rename=rename)
+    assert_close(call(model, x), original(torch.tensor(wide(x))).detach().numpy(), 1e-5)
 
 
 def test_tensors_may_be_bfloat16_parameters_and_integer_buffers():
@@ -141,8 +222,7 @@ class ChannelsLast(nn.Sequential):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
-@pytest.mark.thorough
-def test_a_network_with_every_deformable_convolution():
+def every_deformable_convolution():
     original = nn.Sequential(
         nn.Conv2d(3, 8, 3, 2, 1),
         nn.BatchNorm2d(8),
@@ -155,7 +235,13 @@ def test_a_network_with_every_deformable_convolution():
         ChannelsLast(originals.DCNv3(8, 2, (3, 3), 3, blends=True), originals.DCNv4(8, 2, 3)),
         nn.ConvTranspose2d(8, 2, 2, 2),
     )
+    rename = {"5.conv2": "5.0", "5.conv2_offset": "5.0_offset", "5.conv2.norm": "5.1"}
+    rename |= {"7.conv": "7", "shift": "offset", "gate": "mask"}
+    return originals.randomised(original, 0.2), rename
 
+
+@pytest.mark.thorough
+def test_a_network_with_every_deformable_convolution():
     def build():
         def deform(**fields):
             return jd.nnx.DeformConv(8, 8, (3, 3), padding=1, **fields, rngs=rngs)
@@ -177,10 +263,9 @@ def test_a_network_with_every_deformable_convolution():
             nnx.ConvTranspose(8, 2, (2, 2), 2, padding=1, rngs=rngs),
         )
 
-    rename = {"5.conv2": "5.0", "5.conv2_offset": "5.0_offset", "5.conv2.norm": "5.1"}
-    rename |= {"7.conv": "7", "shift": "offset", "gate": "mask"}
+    original, rename = every_deformable_convolution()
     model, x = nnx.eval_shape(build), normal(0, (2, 16, 20, 3))
-    jd.convert.load(model, originals.randomised(original, 0.2).state_dict(), rename=rename)
+    jd.convert.load(model, original.state_dict(), rename=rename)
     model.eval()
     assert_close(call(model, x), in_torch(original, x), 1e-5)
 
@@ -213,17 +298,16 @@ class Decoder(nnx.Module):
         return x
 
 
-@pytest.mark.thorough
-def test_the_decoder_of_rt_detr_v2():
+def decoder_of_rt_detr_v2():
+    """Its state dict, the names to change, some inputs, and its output for them."""
     pytest.importorskip("transformers")
     from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr
 
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 16, "n_levels": 2, "n_points": 3}
     config = rt_detr.RTDetrV2Config(d_model=8, **{f"decoder_{k}": v for k, v in sizes.items()})
-    original = rt_detr.RTDetrV2Decoder(config)
+    original = originals.randomised(rt_detr.RTDetrV2Decoder(config))
     rename = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "out"}
     rename |= {"mlp": "", "query_pos_head.layers": "position"}
-    model = loaded(abstract(Decoder), original, rename=rename)
 
     arrays = normal(0, (2, 5, 8)), normal(1, (2, 30, 8)), normal(2, (2, 5, 4))
     x, memory, logits = map(torch.tensor, wide(arrays))
@@ -234,7 +318,14 @@ def test_the_decoder_of_rt_detr_v2():
         spatial_shapes=torch.tensor(LEVELS),
         spatial_shapes_list=LEVELS,
     )
-    assert_close(call(model, *arrays), want.last_hidden_state.detach().numpy(), 1e-5)
+    return original.state_dict(), rename, arrays, want.last_hidden_state.detach().numpy()
+
+
+@pytest.mark.thorough
+def test_the_decoder_of_rt_detr_v2():
+    (state_dict, rename, arrays, want), model = decoder_of_rt_detr_v2(), abstract(Decoder)
+    jd.convert.load(model, state_dict, rename=rename)
+    assert_close(call(model, *arrays), want, 1e-5)
 
 
 @pytest.mark.thorough

@@ -5,10 +5,14 @@ import re
 import subprocess
 import sys
 
+import flax.linen as nn
+import jax
+import numpy as np
 import pytest
 from flax import nnx
 
 import jaxdeform as jd
+from tests.convert.test_load_linen import compact, init_of
 from tests.tooling.test_docs import ROOT
 
 pytestmark = pytest.mark.thorough
@@ -107,3 +111,59 @@ def test_mobilenet_from_its_file_and_then_deformable():
     assert isinstance(deformable.conv_stem, jd.nnx.DeformConv)
     assert difference(model, original) < 1e-4
     assert difference(deformable, original) < 1e-4
+
+
+def linen_part(original, path, x):
+    """A part of either model, inside a compact method. Each layer is named by its whole path."""
+    kind = type(original).__name__
+
+    def run(x, *names):
+        for name in names:
+            x = linen_part(getattr(original, name), f"{path}.{name}".lstrip("."), x)
+        return x
+
+    children = [name for name, _ in original.named_children()]
+    match kind:
+        case "Conv2d":
+            sizes, padding = (original.kernel_size, original.stride), original.padding
+            options = {"padding": padding, "use_bias": original.bias is not None, "name": path}
+            if original.groups > 1:
+                return jd.linen.DepthwiseConv(*sizes, **options)(x)
+            return nn.Conv(original.out_channels, *sizes, **options)(x)
+        case "Linear":
+            return nn.Dense(original.out_features, name=path)(x)
+        case "BatchNormAct2d":
+            return run(nn.BatchNorm(True, name=path)(x), "act")
+        case "LayerNorm2d":
+            return nn.LayerNorm(use_fast_variance=False, name=path)(x)
+        case "SelectAdaptivePool2d":
+            return x.mean((1, 2), keepdims=True)
+        case "SqueezeExcite":
+            return x * run(x.mean((1, 2), keepdims=True), *children)
+        case "ConvNeXtBlock":
+            return x + Gain(name=path)(run(x, *children))
+        case "ReLU" | "Hardswish" | "Hardsigmoid":
+            return getattr(nn, kind.lower().replace("hard", "hard_"))(x)
+        case "GELU":
+            return nn.gelu(x, approximate=False)
+    return x + run(x, *children) if getattr(original, "has_skip", False) else run(x, *children)
+
+
+class Gain(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return x * self.param("gamma", nn.initializers.ones, x.shape[-1:])[None, None, None]
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_small_100.lamb_in1k", "convnext_atto.d2_in1k"])
+def test_in_linen(name):
+    require_model(f"timm/{name}")
+    import timm
+
+    from examples.convnext import difference
+
+    original = timm.create_model(f"hf_hub:timm/{name}", pretrained=True).eval()
+    model = compact(lambda _, x: linen_part(original, "", x)[:, 0, 0])
+    init = init_of(model, np.ones((1, 32, 32, 3), np.float32))
+    variables, _ = jd.convert.load_linen(init, original.state_dict())
+    assert difference(jax.tree_util.Partial(model.apply, variables), original) < 1e-4

@@ -13,6 +13,8 @@ from jaxdeform.convert._sources.base import Inferred, Source, divisors
 
 class Transformers(Source):
     layer = DeformAttention
+    parts = "sampling_offsets", "attention_weights", "value_proj", "output_proj"
+    remedy = "For one without projections, set use_value_proj=False and use_output_proj=False."
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         key = "attention_weights.weight"

@@ -16,6 +16,8 @@ Inferred = tuple[Any, tuple[int, ...]]
 class Source:
     layer: type  # the class in `_layers` that both twins derive from
     mark = ""  # the start of a key that tells this source from others of the same layer or name
+    parts: tuple[str, ...]  # the children that its module has, and "weight" if it has its own
+    remedy = ""  # what to do about a checkpoint that lacks some of them
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         """The linen layer that the shapes and `fields` give, and its `_setup`'s channel counts.
@@ -35,6 +37,10 @@ class Source:
     def adapt(self, layer: Any, weights: Weights) -> Weights:
         """Makes up for the fields of a layer that was built without regard to this source."""
         return weights
+
+    def hides_mask_scale(self, layer: Any, has: Has) -> bool:
+        """Whether the original may have any multiple of a sigmoid for its mask."""
+        return False
 
     def buffers(self, layer: Any) -> dict[str, np.ndarray]:
         """Entries that a checkpoint may have, which follow from the layer's fields."""

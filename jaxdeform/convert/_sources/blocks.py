@@ -24,6 +24,7 @@ _STEMS = {
 
 class DCNv3(Source):
     layer = dcn.DCNv3
+    parts = "input_proj", "dw_conv", "offset", "mask", "output_proj"
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         features, channels = checkpoint.shape("input_proj.weight", 2)
@@ -41,6 +42,8 @@ class DCNv3(Source):
 
 class DCNv4(Source):
     layer = dcn.DCNv4
+    parts = "value_proj", "offset_mask", "output_proj"
+    remedy = "For one without projections, set without_pointwise=True."
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         key = "offset_mask.weight"

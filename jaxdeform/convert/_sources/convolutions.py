@@ -21,7 +21,7 @@ class Packed(Source):
     layer = DeformConv
 
     def __init__(self, predictor: str) -> None:
-        self.mark = predictor
+        self.mark, self.parts = predictor, ("weight", predictor.removesuffix("."))
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         return _infer(checkpoint, "", self.mark, {"mask_scale": 1.0, "border": "mmcv"} | fields)
@@ -30,7 +30,7 @@ class Packed(Source):
         return moved(weights, {"offset.": self.mark})
 
     def adapt(self, layer: Any, weights: Weights) -> Weights:
-        return _with_mask_scale(1.0, layer, weights)
+        return with_mask_scale(1.0, layer, weights)
 
 
 class CenterNet(Packed):
@@ -59,6 +59,7 @@ class Detectron2(Packed):
 
 class BiRefNet(Source):
     layer, mark = DeformConv, "regular_conv."
+    parts = "regular_conv", "offset_conv", "modulator_conv"
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         fields = {"offset_groups": 1, "modulated": True} | fields
@@ -69,13 +70,18 @@ class BiRefNet(Source):
         return moved(weights, {"weight": f"{self.mark}weight", "bias": f"{self.mark}bias"})
 
     def adapt(self, layer: Any, weights: Weights) -> Weights:
-        return _with_mask_scale(2.0, layer, weights)
+        return with_mask_scale(2.0, layer, weights)
 
 
 class Torchvision(Source):
     """`DeformConv2d` holds no predictor. `rename` can put one at `offset`, and one at `mask`."""
 
     layer, mark = DeformConv, "offset."
+    parts = "weight", "offset"
+    remedy = (
+        'If the predictor has a name of its own, rename that to the layer\'s "offset". For a layer '
+        'without a predictor, pass source="torchvision".'
+    )
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         if not checkpoint.has(self.mark):
@@ -91,7 +97,10 @@ class Torchvision(Source):
         if has(self.mark):
             return weights
         # A predictor of zeros moves nothing, and gives a mask of half its scale.
-        return changed(_with_mask_scale(2.0, layer, weights), "offset", _zeros)
+        return changed(with_mask_scale(2.0, layer, weights), "offset", _zeros)
+
+    def hides_mask_scale(self, layer: Any, has: Has) -> bool:
+        return bool(layer.modulated) and has(self.mark)
 
 
 def _infer(
@@ -127,7 +136,7 @@ def _infer(
     return layer, (channels, layer.features, guide_channels)
 
 
-def _with_mask_scale(scale: float, layer: Any, weights: Weights) -> Weights:
+def with_mask_scale(scale: float, layer: Any, weights: Weights) -> Weights:
     """The kernel makes up for a layer whose `mask_scale` is not the source's `scale`."""
     factor = scale / layer.mask_scale if layer.modulated else 1
     return changed(weights, "kernel", Weight.then, lambda kernel: kernel * factor)

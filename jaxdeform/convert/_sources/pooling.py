@@ -22,6 +22,7 @@ _STEMS = {
 
 class Pooling(Source):
     layer, mark = DeformRoIPool, "offset_fc."
+    parts = ("offset_fc",)
 
     def infer(self, checkpoint: Checkpoint, fields: Fields) -> Inferred:
         first, last = "offset_fc.0.weight", "offset_fc.4.weight"
