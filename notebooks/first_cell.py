@@ -77,11 +77,26 @@ import jax.numpy as jnp
 
 import jaxdeform as jd
 
-probe = jax.jit(jd.deform_conv).lower(jnp.ones((8, 8)), jnp.ones((8, 1)), jnp.ones((1, 8, 8)))
-KERNELS = "mosaic_gpu" in probe.as_text()
+
+def why_xla():
+    """The reason that the kernels cannot run and its remedy, or None if they can."""
+    if jax.default_backend() == "cpu" and not shutil.which("nvidia-smi"):
+        return "This machine has no NVIDIA GPU. In Colab: Runtime > Change runtime type > T4 GPU."
+    if jax.default_backend() == "cpu":
+        return (
+            "This machine has an NVIDIA driver, but JAX does not use it. Unset JAX_PLATFORMS, "
+            f'run `pip install "jax[cuda12]=={jax.__version__}"`, and restart the session.'
+        )
+    try:
+        jax.jit(lambda x: jd.normalize(x, implementation="pallas")).lower(jnp.ones(8))
+    except ValueError as error:
+        return f"The {str(error).partition(', but the ')[2] or error}"
+
+
+WHY_XLA = why_xla()
+KERNELS = not WHY_XLA
 print(f"jaxdeform {jd.__version__} and JAX {jax.__version__} on {jax.devices()[0].device_kind}")
 if KERNELS:
     print("The Pallas kernels are running.")
 else:
-    print("XLA is running: the same results, more slowly.")
-    print("The kernels need an NVIDIA GPU from Ampere on, such as an A100 or an L4, but not a T4.")
+    print(f"XLA is running: the same results, more slowly.\n{WHY_XLA}")

@@ -21,8 +21,9 @@ import jax
 import pytest
 
 from jaxdeform._runtime.device import default_device
+from jaxdeform._runtime.launch import Launch
 from jaxdeform._runtime.op import Kernels
-from tests.support import interpreter
+from tests.support import interpreter, routes
 from tests.support.harness import ON_GPU
 
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -43,15 +44,29 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--capability", help="take the route of another card, such as 8.0")
+    parser.addoption("--capability", help="run the kernels' tests as another card, such as 7.5")
     parser.addoption("--card", default="H100", help="what tests/compile compiles for")
 
 
+def pytest_configure(config):
+    routes.POSING_AS[:] = filter(None, [config.option.capability])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Another card's routes change nothing in a test that runs no kernel."""
+    if config.option.capability:
+        config.hook.pytest_deselected(items=[item for item in items if not _runs_kernels(item)])
+        items[:] = filter(_runs_kernels, items)
+
+
+def _runs_kernels(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    return "kernels" in item.fixturenames or parameters.get("implementation") == "pallas"
+
+
 @pytest.fixture
-def device(request):
-    """The card whose routes the kernels take: the one at hand, or an H100 if there is none."""
-    capability = request.config.option.capability
-    return default_device().posing_as(capability) if capability else default_device()
+def device():
+    return routes.card_under_test()
 
 
 @pytest.fixture
@@ -73,3 +88,16 @@ def retrace():
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def batches(monkeypatch, retrace):
+    """The sizes of the batches that kernels have been chosen for: those of a batch's chunks."""
+
+    def noting(launch, arrays, device, config=Launch.config):
+        sizes.add(arrays[0].shape[0])
+        return config(launch, arrays, device)
+
+    sizes = set()
+    monkeypatch.setattr(Launch, "config", noting)
+    return sizes

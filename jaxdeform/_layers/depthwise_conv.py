@@ -49,7 +49,7 @@ class DepthwiseConv(Layer):
         else:
             add.absent("bias")
 
-    def _forward(self, parts: Any, x: Array) -> Array:
+    def _forward(self, parts: Any, x: Array, segment_ids: Array | None) -> Array:
         kernel, bias = read(parts.kernel), read(parts.bias)
         x, kernel, bias = promote_dtype(as_array(x), kernel, bias, dtype=self.dtype)
         return depthwise_conv(
@@ -61,4 +61,5 @@ class DepthwiseConv(Layer):
             kernel_dilation=self.kernel_dilation,
             implementation=self.implementation,
             activation=self.activation,
+            segment_ids=segment_ids,
         )

@@ -8,5 +8,5 @@ Where a function wraps an instruction, the first line of its docstring is its me
 call such a function through its module: `memory.load(...)`.
 
 Mosaic forgets that `jnp.where(vector, scalar, ...)` is signed, and would then compare it wrongly.
-So among ints the first choice must be a vector. `tests/runtime/test_lowering.py` checks that it is.
+So among ints the first choice must be a vector. The tests check that when they lower.
 """

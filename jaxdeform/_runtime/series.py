@@ -5,7 +5,6 @@ a sum again, so as a primitive it takes every transformation, to any order, and 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,8 +23,6 @@ class _Term:
     """Hides its jaxpr from JAX, which would want more rules of a primitive that had one."""
 
     jaxpr: Any = dataclasses.field(repr=False)
-    uneven: bool
-    batch_axes: int = 0  # which all inputs start with, and along which each has its own length
 
     def __call__(self, *inputs: Array) -> list[Array]:
         return jaxpr_as_fun(self.jaxpr)(*inputs)
@@ -35,46 +32,23 @@ class _Term:
         count = len(self.jaxpr.in_avals)
         return inputs[:count], inputs[count:]
 
-    def series_of(self, other: Callable[..., Any], *inputs: Array, start: Any = ()) -> list[Array]:
-        """`series` of another term, over the same batch axes."""
-
-        def one(inputs: Sequence[Array], start: Sequence[Array]) -> list[Array]:
-            return series(other, *inputs, start=start, uneven=self.uneven)
-
-        for _ in range(self.batch_axes):
-            one = jax.vmap(one)
-        return one(inputs, start)
-
 
 def series(
     term: Callable[..., Sequence[Array]],
     length: Array,
     *operands: Array,
     start: Sequence[Array] = (),
-    uneven: bool = False,
 ) -> list[Array]:
     """The sum of `term(i, *operands)`, a list of float arrays, for each `i` below `length`.
 
-    Later terms must be zero, as a batch runs to its greatest length. If lengths are `uneven`, a
-    batch on one device runs example by example instead. `term` closes over no tracer.
+    Later terms must be zero, as a batch runs to its greatest length. `term` closes over no tracer.
     The terms are added to `start` in place, so a chain of series needs memory for only one.
     """
     inputs = vary_together([length, *operands, *start])
-    jaxpr = jax.make_jaxpr(term)(*inputs[: 1 + len(operands)])
-    return series_p.bind(*inputs, term=_Term(jaxpr, uneven))
+    return series_p.bind(*inputs, term=_Term(jax.make_jaxpr(term)(*inputs[: 1 + len(operands)])))
 
 
-def _lower(ctx: Any, *values: Any, term: _Term) -> Any:
-    """A loop over examples would gather a sharded batch."""
-    sharded = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    return mlir.lower_fun(functools.partial(_sum, term=term, in_turn=not sharded))(ctx, *values)
-
-
-def _sum(*inputs: Array, term: _Term, in_turn: bool) -> list[Array]:
-    if term.batch_axes:
-        one = dataclasses.replace(term, uneven=False, batch_axes=term.batch_axes - 1)
-        example = functools.partial(series_p.bind, term=one)
-        return lax.map(lambda own: example(*own), inputs) if in_turn else jax.vmap(example)(*inputs)
+def _sum(*inputs: Array, term: _Term) -> list[Array]:
     (length, *operands), start = term.split(inputs)
 
     def add(i: Array, sums: list[Array]) -> list[Array]:
@@ -97,7 +71,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, term: _Term) -> t
         return jax.jvp(function, chosen, list(inputs[count:]))[1]
 
     start = list(map(ad.instantiate_zeros, start))
-    return sums, term.series_of(tangent, *primals, *(tangents[i] for i in moving), start=start)
+    return sums, series(tangent, *primals, *(tangents[i] for i in moving), start=start)
 
 
 def _transpose(cotangents: Sequence[Any], *every: Any, term: _Term) -> list[Array | None]:
@@ -114,9 +88,7 @@ def _transpose(cotangents: Sequence[Any], *every: Any, term: _Term) -> list[Arra
         return list(jax.vjp(function, *chosen)[1](list(values[len(known) :])))
 
     operands = *(inputs[i] for i in known), *map(ad.instantiate_zeros, cotangents)
-    gradients = (
-        dict(zip(unknown, term.series_of(transposed, *operands), strict=True)) if unknown else {}
-    )
+    gradients = dict(zip(unknown, series(transposed, *operands), strict=True)) if unknown else {}
     pairs = zip(start, cotangents, strict=False)
     to_start = [cotangent if ad.is_undefined_primal(value) else None for value, cotangent in pairs]
     return [*map(gradients.get, range(len(inputs))), *to_start]
@@ -124,33 +96,18 @@ def _transpose(cotangents: Sequence[Any], *every: Any, term: _Term) -> list[Arra
 
 def _vmap(inputs: Sequence[Array], dims: Sequence[Any], *, term: _Term) -> tuple[Any, Any]:
     size = next(a.shape[dim] for a, dim in zip(inputs, dims, strict=True) if dim is not None)
-    if term.batch_axes or (term.uneven and None not in term.split(dims)[0]):
-        inputs = [batching.bdim_at_front(*pair, size) for pair in zip(inputs, dims, strict=True)]
-        sums = series_p.bind(
-            *inputs, term=dataclasses.replace(term, batch_axes=term.batch_axes + 1)
-        )
-        return sums, [0] * len(sums)
     ((length, *operands), start), (dims, start_dims) = term.split(inputs), term.split(dims)
     start = [batching.bdim_at_front(*pair, size) for pair in zip(start, start_dims, strict=True)]
     batched = jax.vmap(term, (None, *dims[1:]), axis_size=size)
-    sums = series(batched, length.max(initial=0), *operands, start=start, uneven=term.uneven)
+    sums = series(batched, length.max(initial=0), *operands, start=start)
     return sums, [0] * len(sums)
-
-
-def _types(length: Any, *_: Any, term: _Term) -> list[Any]:
-    if not term.batch_axes:
-        return term.jaxpr.out_avals
-    return [
-        out.update(shape=(*length.shape, *out.shape), sharding=length.sharding)
-        for out in term.jaxpr.out_avals
-    ]
 
 
 series_p = Primitive("jaxdeform_series")
 series_p.multiple_results = True
 series_p.def_impl(lambda *inputs, term: xla.apply_primitive(series_p, *inputs, term=term))
-series_p.def_abstract_eval(_types)
-mlir.register_lowering(series_p, _lower)
+series_p.def_abstract_eval(lambda *_, term: term.jaxpr.out_avals)
+mlir.register_lowering(series_p, mlir.lower_fun(_sum))
 ad.primitive_jvps[series_p] = _jvp
 ad.primitive_transposes[series_p] = _transpose
 batching.primitive_batchers[series_p] = _vmap

@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax._src import config, dispatch
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 Function = Callable[..., Sequence[Array]]
@@ -28,6 +31,26 @@ def needs_devices(primitive: Primitive) -> None:
 def spans_devices(ctx: Any) -> bool:
     """Whether a lowering is for several devices, and not already for one shard of them."""
     return len(getattr(ctx.module_context.axis_context, "device_assignment", None) or ()) > 1
+
+
+def by_device_count(*arrays: Array, one: Function, several: Function) -> Sequence[Array]:
+    """Calls `one` in a program for one device, or one shard, and otherwise `several`.
+
+    Tracing cannot tell which it will be. Lowering can, and XLA then drops the other branch.
+    """
+    return lax.cond(_several_p.bind(), several, one, *arrays)
+
+
+def _lower_several(ctx: Any) -> Any:
+    return [
+        mlir.ir_constant(np.bool_(getattr(ctx.module_context.axis_context, "num_devices", 1) > 1))
+    ]
+
+
+_several_p = Primitive("jaxdeform_several_devices")
+_several_p.def_impl(lambda: np.False_)
+_several_p.def_abstract_eval(lambda: ShapedArray((), np.bool_))
+mlir.register_lowering(_several_p, _lower_several)
 
 
 @contextlib.contextmanager

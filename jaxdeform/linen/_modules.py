@@ -57,7 +57,7 @@ class _Builder:
         self.parts[name] = DepthwiseConv(size, padding=padding, **options, name=name)
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
-        self.parts[name] = nn.LayerNorm(epsilon, **self._dtypes, name=name)
+        self.parts[name] = nn.LayerNorm(epsilon, use_fast_variance=False, **self._dtypes, name=name)
 
     def predictor(self, name: str, widths: Shape, **inits: Initializer) -> None:
         options: Any = self._dtypes | {"precision": self._layer.precision} | inits
@@ -225,8 +225,7 @@ class DeformAttention(_Module, deform_attention.DeformAttention, _Features):
             as (centre x, centre y, width, height).
           value: `(..., sum of H * W, channels)`, the levels one after another.
           level_shapes: each level's (H, W), as static ints, or an array that is not traced.
-          mask: `(..., sum of H * W)`, true or 1 where a value is kept. An additive mask is
-            refused, or if it is traced, warned of.
+          mask: `(..., sum of H * W)`, booleans or integers, true or positive where a value is kept.
 
         Returns:
           `(..., Q, features)`.
@@ -294,9 +293,12 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv):
     """
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        """Maps `(..., *image, C)` to `(..., *out, C * channel_multiplier)`."""
-        return self._forward(self._parts(x.shape[-1]), x)
+    def __call__(self, x: Array, segment_ids: Array | None = None) -> Array:
+        """Maps `(..., *image, C)` to `(..., *out, C * channel_multiplier)`.
+
+        `segment_ids` keeps packed sequences apart, as in `jaxdeform.depthwise_conv`.
+        """
+        return self._forward(self._parts(x.shape[-1]), x, segment_ids)
 
 
 class Normalize(_Module, normalize.Normalize):

@@ -71,7 +71,9 @@ class _Builder:
         self._set(name, DepthwiseConv(channels, size, padding=padding, **options))
 
     def layer_norm(self, name: str, channels: int, epsilon: float) -> None:
-        self._set(name, nnx.LayerNorm(channels, epsilon=epsilon, **self._shared))
+        self._set(
+            name, nnx.LayerNorm(channels, epsilon=epsilon, use_fast_variance=False, **self._shared)
+        )
 
     def predictor(self, name: str, widths: Shape, **inits: Initializer) -> None:
         options: Any = self._shared | {"precision": self._layer.precision} | inits
@@ -275,9 +277,10 @@ class DepthwiseConv(_Module, depthwise_conv.DepthwiseConv, _In):
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self._setup(_Builder(self, rngs), *self._counts("in_features"))
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, segment_ids: Array | None = None) -> Array:
+        """`segment_ids` keeps packed sequences apart, as in `jaxdeform.depthwise_conv`."""
         self._expect("x", x)
-        return self._forward(self, x)
+        return self._forward(self, x, segment_ids)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -12,22 +12,26 @@ CARDS = {
     "V100": device.V100,
     "T4": device.T4,
     "A100": device.A100,
+    "RTX3090": device.RTX3090,
     "L4": device.L4,
     "H100": device.H100,
     "B200": device.B200,
+    "RTX5090": device.RTX5090,
 }
 # The shared memory that one block may have, from the CUDA programming guide.
-_KILOBYTES = {"V100": 96, "T4": 64, "A100": 163, "L4": 99, "H100": 227, "B200": 227}
+KILOBYTES = {"V100": 96, "T4": 64, "A100": 163, "H100": 227, "B200": 227}
+KILOBYTES |= dict.fromkeys(["RTX3090", "L4", "RTX5090"], 99)
 
 
 @functools.cache
 def gpus(name, count=1):
-    (major, minor), shared = CARDS[name].capability, 1024 * _KILOBYTES[name]
+    (major, minor), shared = CARDS[name].capability, 1024 * KILOBYTES[name]
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     target = f"""
         platform_name: "CUDA"
         device_description_str: "NVIDIA {name}"
         gpu_device_info {{
-          cuda_compute_capability {{ major: {major} minor: {minor} }}
+          cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
           core_count: {CARDS[name].multiprocessors}
           shared_memory_per_block_optin: {shared}
           shared_memory_per_core: {shared + 1024}

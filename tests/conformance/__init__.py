@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
 from tests.support.harness import assert_close
 
@@ -19,29 +20,50 @@ def name_of(example):
     return example.op.__name__
 
 
+_BY_NAME = {name_of(example): example for example in EXAMPLES}
+_PACKED = {"x": (5, 6), "kernel": (3, 1, 6), "segment_ids": (5,)}
+
+
+def _variant(op, options, **fields):
+    return dataclasses.replace(_BY_NAME[op], options=options, **fields)
+
+
 # Options that change what an op is linear in, or how its gradient is found.
 _VARIANTS = {
-    "bicubic": ("grid_sample", {"mode": "bicubic", "padding_mode": "reflection"}),
-    "fill": ("grid_sample", {"fill_value": 2.0, "normalized": False}),
-    "causal-silu": ("depthwise_conv", {"padding": "CAUSAL", "activation": "silu"}),
-    "strided-relu": ("depthwise_conv", {"strides": 2, "activation": "relu"}),
+    "bicubic": _variant("grid_sample", {"mode": "bicubic", "padding_mode": "reflection"}),
+    "fill": _variant("grid_sample", {"fill_value": 2.0, "normalized": False}),
+    "causal-silu": _variant("depthwise_conv", {"padding": "CAUSAL", "activation": "silu"}),
+    "strided-relu": _variant("depthwise_conv", {"strides": 2, "activation": "relu"}),
+    "packed": _variant(
+        "depthwise_conv", {"padding": "CAUSAL"}, shapes=_PACKED, integers=("segment_ids",)
+    ),
 }
-_BY_NAME = {name_of(example): example for example in EXAMPLES}
-_SLOW_TO_TRACE = {"roi_align"}
+_THOROUGH = {"roi_align", *_VARIANTS}  # the first is slow to trace
 
-every_op = pytest.mark.parametrize(
-    "example",
-    [
-        pytest.param(example, id=name, marks=[pytest.mark.thorough] * (name in _SLOW_TO_TRACE))
-        for name, example in _BY_NAME.items()
+# The arrays that no op is linear in.
+_POSITIONS = {"offset", "locations", "grid", "flow", "boxes"}
+
+
+def linear_arrays(example):
+    nonlinear = example.op is jd.normalize or {"fill_value", "activation"} & set(example.options)
+    if nonlinear or not example.differentiable:
+        return []
+    return [name for name in example.shapes if name not in {*_POSITIONS, *example.integers}]
+
+
+def every(condition):
+    """Parametrises a test over the examples that it has something to say about."""
+    chosen = [
+        pytest.param(example, id=name, marks=[pytest.mark.thorough] * (name in _THOROUGH))
+        for name, example in (_BY_NAME | _VARIANTS).items()
+        if condition(example)
     ]
-    + [
-        pytest.param(
-            dataclasses.replace(_BY_NAME[op], options=options), id=name, marks=pytest.mark.thorough
-        )
-        for name, (op, options) in _VARIANTS.items()
-    ],
-)
+    return pytest.mark.parametrize("example", chosen)
+
+
+every_op = every(lambda example: True)
+every_differentiable_op = every(lambda example: example.differentiable)
+every_linear_op = every(linear_arrays)
 
 
 def gradients(function):

@@ -94,6 +94,30 @@ def test_gradients_at_symbolic_sizes(example):
     assert_works_for_any_image(jax.grad(lambda x: jnp.sin(jax.tree.leaves(function(x))[0]).sum()))
 
 
+def repeating(padding, x):
+    """A window of 9 wraps round the image of 5 x 7 more than once."""
+    y = jd.depthwise_conv(x, normal(2, (3, 9, 1, 4)), padding=padding, kernel_dilation=2)
+    return jd.deform_aggregate(y, predicted(x, 18), predicted(x, 9), padding=padding)
+
+
+def labelled(dtype, x):
+    labels = jd.upsample_nearest((1000 * x).astype(jnp.int32).astype(dtype), 1)
+    return jd.warp(labels, x[..., :2], mode="nearest", fill_value=1).astype(jnp.float32)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(functools.partial(repeating, padding) for padding in ("CIRCULAR", "REFLECT")),
+        *(functools.partial(labelled, dtype) for dtype in ("int32", "uint16", "bool")),
+        lambda x: jd.warp(x, x[..., :2], fill_value=x.mean((0, 1, 2))),
+    ],
+    ids=["CIRCULAR", "REFLECT", "int32", "uint16", "bool", "fill"],
+)
+def test_options_at_symbolic_sizes(function):
+    assert_works_for_any_image(function)
+
+
 def attention(rngs):
     layer = jd.nnx.DeformAttention(4, 4, 2, 1, rngs=rngs)
 
@@ -133,13 +157,15 @@ def test_layers_at_symbolic_sizes(name):
 def test_a_program_for_any_platform_has_no_kernels(example):
     arrays = example.arrays((2,))
     exported = export.export(jax.jit(example.__call__), platforms=["cpu", "cuda", "tpu"])(arrays)
-    assert "mosaic" not in exported.mlir_module()
+    assert "mosaic_gpu" not in exported.mlir_module()
     assert_close(exported.call(arrays), example(arrays), 1e-5)
 
 
 def test_the_kernels_are_exported_when_asked_for_at_fixed_sizes():
     function = jax.jit(functools.partial(jd.normalize, implementation="pallas"))
-    assert "mosaic" in export.export(function, platforms=["cuda"])(jnp.ones((2, 8))).mlir_module()
+    assert (
+        "mosaic_gpu" in export.export(function, platforms=["cuda"])(jnp.ones((2, 8))).mlir_module()
+    )
     rows = jax.ShapeDtypeStruct(export.symbolic_shape("b, 8"), jnp.float32)
     with pytest.raises(ValueError, match="need fixed sizes"):
         export.export(function, platforms=["cuda"])(rows)

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from tests.conformance import assert_same_as_xla, every_op, gradients, with_kernels
+from tests.conformance import (
+    assert_same_as_xla,
+    every,
+    every_linear_op,
+    every_op,
+    gradients,
+    linear_arrays,
+    with_kernels,
+)
 from tests.support.harness import assert_close, kernels_in, lowered_for_cuda
 from tests.support.routes import kernel_names
-
-# The arrays that no op is linear in. `normalize` is linear in none.
-POSITIONS = {"offset", "locations", "grid", "flow", "boxes"}
-
-
-def linear_arrays(example):
-    nonlinear = example.op is jd.normalize or {"fill_value", "activation"} & set(example.options)
-    return [] if nonlinear else [n for n in example.shapes if n not in POSITIONS]
 
 
 def only(name, function, arrays):
@@ -70,7 +70,7 @@ def test_forward_transformations_give_what_xla_does(example, kernels):
 
 
 @pytest.mark.thorough
-@every_op
+@every_linear_op
 def test_an_op_transposes_to_each_array_that_it_is_linear_in(example, implementation):
     arrays, function = (
         example.arrays((2,)),
@@ -87,13 +87,21 @@ def test_an_op_transposes_to_each_array_that_it_is_linear_in(example, implementa
     assert_close(*transposes_and_gradients(arrays), 1e-5)
 
 
-def test_what_is_not_linear_does_not_transpose():
+@every(lambda example: example.differentiable and not linear_arrays(example))
+def test_an_op_that_is_linear_in_nothing_does_not_transpose(example):
+    arrays, function = example.arrays((2,)), with_kernels(example)
+    transposed = jax.linear_transpose(only("x", function, arrays), arrays["x"])
+    with pytest.raises(TypeError, match="is not linear"):
+        jax.eval_shape(transposed, jax.eval_shape(function, arrays))
+
+
+def test_positions_do_not_transpose():
     x, grid = jnp.ones((2, 2, 1)), jnp.zeros((1, 1, 2))
     with pytest.raises(TypeError, match="grid_sample is not linear"):
         jax.linear_transpose(lambda grid: jd.grid_sample(x, grid), grid)(jnp.ones((1, 1, 1)))
 
 
-@every_op
+@every_linear_op
 def test_a_linear_tangent_runs_the_forward_kernel_and_no_more(example):
     arrays, function = example.arrays((2,)), with_kernels(example)
     forward = kernels_in(function, arrays)

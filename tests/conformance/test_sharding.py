@@ -1,5 +1,6 @@
 """A batch that is sharded over four host devices."""
 
+import dataclasses
 import functools
 import re
 from contextlib import nullcontext
@@ -14,10 +15,11 @@ import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.launch import Launch
-from tests.conformance import every_op, gradients
+from tests.conformance import every_op, gradients, name_of
 from tests.support.harness import (
     ON_GPU,
     assert_close,
+    normal,
     thorough,
 )
 
@@ -57,7 +59,10 @@ def assert_stays_sharded(example, mode, implementation):
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
     got = compiled(arrays)
     assert_close(got, want, 2e-5)
-    assert all(g.sharding.is_equivalent_to(shardings[n], g.ndim) for n, g in got[1].items())
+    moving = {
+        n: g for n, g in got[1].items() if example.differentiable and n not in example.integers
+    }
+    assert all(g.sharding.is_equivalent_to(shardings[n], g.ndim) for n, g in moving.items())
 
 
 @every_op
@@ -92,3 +97,62 @@ def test_a_broadcast_array_leaves_the_other_sharded(kind, shared, implementation
         compiled = jax.jit(function).lower(arrays).compile()
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
     assert_close(compiled(arrays), want, 2e-5)
+
+
+def assert_any_sharding_gives_the_same(function, arrays, specs, kind=AxisType.Explicit):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+    want = jax.jit(gradients(function))(arrays)
+    placed = {
+        name: jax.device_put(a, NamedSharding(mesh, specs[name])) for name, a in arrays.items()
+    }
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(gradients(function))(placed), want, 2e-5)
+
+
+@pytest.mark.parametrize("implementation", ["xla", None])
+@pytest.mark.parametrize("axis", ["data", "model"])
+@pytest.mark.parametrize("op", [jd.depthwise_conv, jd.deform_conv])
+def test_parameters_may_be_sharded_on_an_explicit_mesh(op, axis, implementation):
+    example = next(example for example in EXAMPLES if example.op is op)
+    example = dataclasses.replace(
+        example, shapes=example.shapes | {"bias": example.shapes["kernel"][-1:]}
+    )
+    specs = dict.fromkeys(example.shapes, P("data")) | {
+        "kernel": P(None, None, axis),
+        "bias": P(axis),
+    }
+    function = functools.partial(example, implementation=implementation)
+    assert_any_sharding_gives_the_same(function, example.arrays((2,)), specs)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=name_of)
+@pytest.mark.parametrize("implementation", ["xla", thorough(None)])
+def test_every_even_last_axis_may_be_sharded_on_an_explicit_mesh(example, implementation):
+    arrays = example.arrays((2,))
+    specs = {
+        name: P(
+            None if name == "kernel" else "data",
+            *[None] * (a.ndim - 2),
+            None if a.shape[-1] % 2 or (example.op is jd.roi_align and name != "x") else "model",
+        )
+        for name, a in arrays.items()
+    }
+    function = functools.partial(example, implementation=implementation)
+    assert_any_sharding_gives_the_same(function, arrays, specs)
+
+
+def test_a_scale_and_a_fill_may_be_sharded_on_an_explicit_mesh():
+    def function(arrays):
+        y = jd.warp(arrays["x"], arrays["x"], fill_value=arrays["scale"])
+        return jd.linen.Normalize(use_scale=True).apply({"params": {"scale": arrays["scale"]}}, y)
+
+    arrays = {"x": normal(0, (2, 3, 4, 2)), "scale": normal(1, (2,))}
+    assert_any_sharding_gives_the_same(function, arrays, dict.fromkeys(arrays, P("data")))
+
+
+@pytest.mark.parametrize("implementation", ["xla", None])
+def test_a_depthwise_kernel_s_gradient_is_not_counted_for_each_replica(implementation):
+    example = next(example for example in EXAMPLES if example.op is jd.depthwise_conv)
+    function, specs = functools.partial(example, implementation=implementation), {"x": P("data")}
+    arrays = example.arrays((2,))
+    assert_any_sharding_gives_the_same(function, arrays, specs | {"kernel": P()}, AxisType.Auto)

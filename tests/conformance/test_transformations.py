@@ -11,7 +11,14 @@ from jax import lax
 
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
-from tests.conformance import assert_same_as_xla, every_op, gradients, name_of, with_kernels
+from tests.conformance import (
+    assert_same_as_xla,
+    every_differentiable_op,
+    every_op,
+    gradients,
+    name_of,
+    with_kernels,
+)
 from tests.support.harness import kernels_in, lowered_for_cuda, needs_gpu
 
 
@@ -112,24 +119,25 @@ def test_vmap_with_weights(name, kernels):
     assert_same_as_xla(example, *first_order_programs(example)[name])
 
 
-@every_op
+@every_differentiable_op
 def test_transformations_keep_both_passes_on_the_kernels(example):
     """Forward and backward are each a launch, and nothing of the XLA definition is beside them."""
     for name, (program, arrays) in first_order_programs(example).items():
         text = str(jax.make_jaxpr(program(with_kernels(example)))(arrays))
         assert "wanted=None" in text and "wanted=(True" in text, name
-        assert not re.search(r"gather|scatter|dot_general|conv_general|sqrt|\bpad\b", text), name
+        padding = "" if "segment_ids" in example.shapes else r"|\bpad\b"  # which shifts the ids
+        assert not re.search(f"gather|scatter|dot_general|conv_general|sqrt{padding}", text), name
     function = with_kernels(example)
     program, arrays = first_order_programs(example)["flax"]
     plain = kernels_in(gradients(function), example.arrays((2,)))
     assert len(plain) >= 2 and set(kernels_in(program(function), arrays)) == set(plain)
 
 
-@every_op
+@every_differentiable_op
 def test_gradients_that_nobody_asked_for_launch_nothing(example):
     arrays, function = example.arrays((2,)), with_kernels(example)
     image, *others = arrays
-    assert "mosaic" not in lowered_for_cuda(jax.grad(lambda s: s * function(arrays).size), 1.0)
+    assert "mosaic_gpu" not in lowered_for_cuda(jax.grad(lambda s: s * function(arrays).size), 1.0)
     if others and "activation" not in example.options:  # whose gradients share a kernel
         own = [
             set(kernels_in(jax.grad(lambda a, n=n: function(arrays | {n: a}).sum()), arrays[n]))
@@ -175,7 +183,7 @@ def test_eager_calls_compile_once(example, kernels, caplog):
     assert not [record for record in caplog.records if "ompil" in record.getMessage()]
 
 
-@every_op
+@every_differentiable_op
 def test_nothing_leaks_a_tracer(example):
     """Shapes that no other test has, so that the kernels are traced here."""
     with jax.checking_leaks():

@@ -1,6 +1,7 @@
 """Layers take their fields and their arrays in the forms that ported code holds them in."""
 
 import dataclasses
+import itertools
 
 import flax.linen as nn
 import jax
@@ -10,6 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxdeform as jd
+from jaxdeform._layers.fields import own_fields
 from tests.convert.test_convert import CHECKPOINTS, load
 from tests.layers.test_linen import KEY
 from tests.layers.test_linen_sampling import LEVELS
@@ -151,8 +153,8 @@ def attend(mask):
 def test_a_mask_keeps_where_it_is_true_or_one():
     known = [
         KEEP,
-        KEEP * 1.0,
-        jnp.asarray(KEEP, bf16),
+        KEEP * 2**32,
+        jnp.asarray(KEEP, jnp.int8),
         KEEP * 1,
         KEEP * np.uint8(255),
         KEEP.tolist(),
@@ -161,17 +163,26 @@ def test_a_mask_keeps_where_it_is_true_or_one():
     np.testing.assert_allclose(run([KEEP, KEEP * 1]), [[1, 0, 3]] * 8, atol=1e-6)
 
 
-@pytest.mark.parametrize("dropped", [-1e9, -np.inf, np.nan, 0.5, -10_000])
-def test_an_additive_mask_is_refused(dropped, array):
-    mask = np.where(KEEP, 0, dropped)
+@pytest.mark.parametrize("mask", [KEEP * 1.0, np.where(KEEP, 0, -np.inf), np.zeros(3)], ids=str)
+def test_a_float_mask_is_refused_since_it_may_be_additive(mask, array):
+    for call in (lambda: attend(array(mask)), lambda: jax.jit(attend)(mask)):
+        with pytest.raises(TypeError, match=r"booleans or integers.* Pass `mask == 0`"):
+            jax.eval_shape(call)
+
+
+def test_a_negative_entry_is_refused_if_it_is_known_and_else_gives_nan(array):
+    mask = np.where(KEEP, 0, -10_000)
     for held in (array(mask), jax.device_put(mask)):
-        with pytest.raises(ValueError, match=r"mask must be true or 1 .* Pass `mask == 0`"):
+        with pytest.raises(ValueError, match=r"holds -10000\. Pass `mask == 0`"):
             jax.eval_shape(lambda held=held: attend(held))
+    assert np.isnan(jax.jit(attend)(mask)[1])
 
 
-def test_a_float_mask_that_may_be_additive_warns():
-    with pytest.warns(UserWarning, match="not known while tracing.* inverts an additive mask"):
-        y = jax.jit(attend)(KEEP * 1.0)
-    np.testing.assert_allclose(y, [1, 0, 3], atol=1e-6)
-    with pytest.warns(UserWarning, match="all zeros, which keeps nothing"):
-        jax.eval_shape(lambda: attend(np.zeros(3)))
+@pytest.mark.parametrize("name", sorted(set(jd.linen.__all__) - {"UpsampleNearest"}))
+def test_a_string_is_no_flag(name):
+    flags = [field for field, kind in own_fields(getattr(jd.linen, name)).items() if kind is bool]
+    assert flags
+    for flag, build in itertools.product(flags, ["linen", "nnx"]):
+        case = dataclasses.replace(CASES[name], fields=CASES[name].fields | {flag: "False"})
+        with pytest.raises(TypeError, match=f"{flag} must be True or False"):
+            case.linen() if build == "linen" else filled(case.nnx)

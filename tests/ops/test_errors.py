@@ -1,5 +1,6 @@
 """Bad input is refused while tracing, with a message that names the cause."""
 
+import inspect
 import re
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxdeform as jd
+from jaxdeform._examples import EXAMPLES, Example
 
 
 def z(*shape, dtype="float32"):
@@ -34,7 +36,7 @@ def refused(function, arguments, message):
         ({"x": z(2, 6, 8, 9), "offset": z(2, 18, 8, 9)}, "Is it channels-first?"),
         ({"x": z(8, 6)}, "x must end in 2 spatial axes and a channel axis"),
         ({"x": z(2, 0, 9, 6)}, "none of them empty"),
-        ({"x": z(2, 8, 9, 6, dtype="uint8")}, "its dtype is uint8"),
+        ({"x": z(2, 8, 9, 6, dtype="complex64")}, "its dtype is complex64"),
         ({"kernel": z(3, 3, 4, 4)}, "That must divide x's 6 channels"),
         ({"kernel": z(3, 3, 2, 4)}, "must divide its 4 features"),
         ({"kernel": z(4, 6, 5, 5)}, "Is the kernel in torch's order"),
@@ -246,7 +248,7 @@ def test_the_channel_counts_of_an_nnx_layer(name, arguments, change, field):
         ({"boxes": z(7, 4)}, "boxes must have x's batch axes (2,)"),
         ({"boxes": z(2, 7, 4, dtype=bool)}, "boxes must be a floating-point array"),
         ({"boxes": [z(7, 4), z(6, 4)]}, "Pad the shorter lists with zeros"),
-        ({"x": z(2, 8, 9, 6, dtype="uint8")}, "its dtype is uint8"),
+        ({"x": z(2, 8, 9, 6, dtype="complex64")}, "its dtype is complex64"),
         ({"boxes": [[[0, 0, 1, 1]] * 2, [[0, 0, 1, 1]]]}, "Pad the shorter lists with zeros"),
         ({"boxes": None}, "boxes must be an array"),
         ({"levels": [None, 0]}, "levels must be an array of ints"),
@@ -262,7 +264,7 @@ def test_the_channel_counts_of_an_nnx_layer(name, arguments, change, field):
         ({"output_size": 2**13}, "can have 250,000,000 bins"),
         ({"sampling_ratio": -1}, "None for adaptive"),
         ({"sampling_ratio": 6000}, "2,000,000,000 samples at most"),
-        ({"aligned": "no"}, "aligned must be one of True, False"),
+        ({"aligned": "no"}, "aligned must be True or False"),
         ({"offset": z(2, 7, 2, 3, 3)}, "Is it channels-first?"),
         ({"offset": z(2, 7, 3, 3)}, "offset must have shape (2, 7, 3, 3, 2)"),
         ({"offset_scale": np.nan}, "offset_scale must be finite"),
@@ -281,3 +283,35 @@ def test_an_image_too_large_to_index():
     x = jax.ShapeDtypeStruct((46_340, 46_340, 1), "float32")
     with pytest.raises(ValueError, match=r"fewer than 2\*\*31 pixels"):
         jax.eval_shape(jd.grid_sample, x, z(4, 4, 2))
+
+
+FLAGS = [
+    (example, name)
+    for example in [*EXAMPLES, Example(jd.affine_grid, {"theta": (2, 3)}, {"size": (2, 2)})]
+    for name, parameter in inspect.signature(example.op).parameters.items()
+    if isinstance(parameter.default, bool)
+]
+
+
+@pytest.mark.parametrize(("example", "flag"), FLAGS, ids=[flag for _, flag in FLAGS])
+def test_a_string_is_no_flag(example, flag):
+    arguments = example.arrays((2,)) | example.options | {flag: "False"}
+    refused(example.op, arguments, f"{flag} must be True or False")
+
+
+KEEP_LABELS = {
+    "upsample_nearest": lambda x: jd.upsample_nearest(x, 1),
+    "block_expand": lambda x: jd.block_expand(x, (1, 1)),
+    "grid_sample": lambda x: jd.grid_sample(x, z(1, 1, 2), mode="nearest"),
+    "warp": lambda x: jd.warp(x, z(1, 1, 2), mode="nearest"),
+}
+
+
+@pytest.mark.parametrize("function", KEEP_LABELS.values(), ids=KEEP_LABELS)
+def test_a_label_comes_back_whole_or_is_refused(function):
+    for label in np.int64(-(2**31)), np.uint64(2**32 - 1):
+        assert function(np.full((1, 1, 1), label)).item() == label
+    for label in np.int64(2**32 + 5), np.int64(-(2**31) - 1), np.uint64(2**32):
+        refused(function, {"x": np.full((1, 1, 1), label)}, f"holds {label}, which does not fit")
+        with jax.enable_x64(True):
+            assert function(np.full((1, 1, 1), label)).item() == label

@@ -71,14 +71,15 @@ def test_fractions_survive_far_along_a_bfloat16_row(conv):
 
 
 def test_a_bfloat16_gradient_is_summed_in_float32(conv):
-    _, _, dx = sample_row(conv, [1, 1, 1], [1] * 4096, bf16)
-    assert_array_equal(dx, [0, 4096, 0])
+    """In bfloat16, 900 ones come to 256 one by one, and miss 900 in pairs too. 4,096 would not."""
+    _, _, dx = sample_row(conv, [1, 1, 1], [1] * 900, bf16)
+    assert_array_equal(dx, [0, 900, 0])
 
 
 def test_a_bfloat16_bias_gradient_is_summed_in_float32():
-    x, kernel = jnp.zeros((4096, 1), bf16), jnp.ones((1, 1, 1), bf16)
+    x, kernel = jnp.zeros((900, 1), bf16), jnp.ones((1, 1, 1), bf16)
     gradient = jax.grad(lambda b: jd.deform_conv(x, x, kernel, b).astype(f32).sum())
-    assert gradient(jnp.zeros(1, bf16)) == 4096
+    assert gradient(jnp.zeros(1, bf16)) == 900
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """The scratch of the XLA path's gradient on a CPU, at full size. Nothing is run."""
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+import jaxdeform as jd
 from tests.support.harness import ON_GPU
 from tests.support.scratch import CALLS, box_head, scratch_and_arrays
 
@@ -23,3 +26,22 @@ def test_roi_align_copies_no_map_and_has_one_sum_for_all_levels(implementation):
     programs, output = box_head("float32", implementation)
     for program in programs:
         assert program.memory_analysis().temp_size_in_bytes < 2 * 4 * output.size
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, **options: jd.depthwise_conv(x, x[0, :3, :3, None], **options),
+        lambda x, **options: jd.block_expand(x, (3, 3), **options),
+    ],
+    ids=["depthwise_conv", "block_expand"],
+)
+def test_taps_that_miss_the_image_cost_nothing(op):
+    def scratch(**options):
+        both = jax.jit(jax.grad(lambda x: jnp.sin(op(x, **options)).sum()))
+        x = jax.ShapeDtypeStruct((4, 256, 256, 32), jnp.float32)
+        return both.lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    usual = scratch(padding="SAME")
+    assert scratch(padding="SAME", kernel_dilation=2000) < 2 * usual
+    assert scratch(padding=4000, kernel_dilation=2000, strides=2000) < 2 * usual

@@ -58,3 +58,28 @@ def test_locations_and_references_too_coarse_for_a_level(width, count):
 def test_an_image_that_looks_channels_first(x, out, warns):
     found = warnings_of(jd.grid_sample, Spec((2, *x), f32), Spec((2, *out, len(out)), f32))
     assert ["Is it channels-first?" in text for text in found] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("x", "warns"),
+    [
+        *((x, True) for x in [(256, 50, 84), (256, 200, 336), (256, 64, 64), (3, 800, 1344)]),
+        *((x, False) for x in [(50, 84, 256), (128, 128, 96), (256, 256, 21), (512, 1024, 19)]),
+        *((x, False) for x in [(800, 1344, 1), (128, 192, 256), (64, 96, 80)]),
+    ],
+)
+def test_a_map_that_looks_channels_first(x, warns):
+    types = Spec((1, *x), f32), Spec((1, 5, 4), f32)
+    found = warnings_of(lambda *arrays: jd.roi_align(*arrays, 7), *types)
+    assert ["Is it channels-first?" in text for text in found] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"), [(bf16, 5.2), (f16, 0.66), (f32, None), ("int16", None)]
+)
+def test_boxes_too_coarse_for_the_image(dtype, step):
+    types = Spec((200, 336, 8), f32), Spec((5, 4), dtype)
+    found = warnings_of(lambda *arrays: jd.roi_align(*arrays, 7, spatial_scale=1 / 4), *types)
+    assert [f"boxes is {dtype}" in t and f"up to {step} pixels" in t for t in found] == [
+        True
+    ] * bool(step)

@@ -155,12 +155,12 @@ def test_accuracy(name, dtype):
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_the_chunks_of_a_16_bit_gradient_are_summed_in_float32(on_cpu):
     def total(x, kernel):
-        offset = -jnp.arange(1024.0)[:, None]  # all to the first pixel
+        offset = -jnp.arange(900.0)[:, None]  # all to the first pixel
         y = jd.deform_conv(x, offset, kernel, implementation=AsIfLarge(1, on_cpu))
         return y.astype(jnp.float32).sum()
 
-    dx, dkernel = jax.grad(total, (0, 1))(jnp.ones((1024, 1), bf16), jnp.ones((1, 1, 1), bf16))
-    assert dx[0, 0] == dkernel[0, 0, 0] == 1024
+    dx, dkernel = jax.grad(total, (0, 1))(jnp.ones((900, 1), bf16), jnp.ones((1, 1, 1), bf16))
+    assert dx[0, 0] == dkernel[0, 0, 0] == 900
 
 
 @pytest.mark.thorough

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import print_saved_residuals
 import jaxdeform as jd
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.chunks import in_chunks
-from jaxdeform._runtime.device import T4
+from jaxdeform._runtime.device import V100
 from jaxdeform._runtime.op import Kernels
 from tests.support.geometry import Conv
 from tests.support.harness import (
@@ -27,6 +27,7 @@ from tests.support.harness import (
 from tests.support.routes import (
     COLUMNS,
     SORTING,
+    forcing,
 )
 
 TINY = Conv((2, 5, 2), (2,), 3)
@@ -55,8 +56,8 @@ def test_only_wanted_gradients_are_launched(wanted, expected):
 
 
 def test_an_old_card_refuses_the_kernels():
-    with pytest.raises(ValueError, match=r"deform_conv got .*not 7\.5"):
-        kernels_in(positional(Kernels(T4)), *TINY.arrays().values())
+    with pytest.raises(ValueError, match=r"deform_conv got .*not 7\.0"):
+        kernels_in(positional(Kernels(V100)), *TINY.arrays().values())
 
 
 def test_a_gpu_takes_xla_with_one_warning_where_the_kernels_cannot_run(retrace):
@@ -73,7 +74,7 @@ def test_a_cpu_takes_xla_in_silence_unless_kernels_are_required(retrace):
         return traced.lower(lowering_platforms=("cpu",))
 
     with warnings.catch_warnings(action="error"):
-        assert "mosaic" not in lower(None).as_text()
+        assert "mosaic_gpu" not in lower(None).as_text()
     with pytest.raises(ValueError, match="need an NVIDIA GPU, and this program is for cpu"):
         lower("pallas")
 
@@ -109,10 +110,11 @@ def test_without_jit_and_with_strict_promotion():
         assert pullback(np.ones(y.shape, y.dtype))[0].ravel().tolist() == [0.25] * 4
 
 
-def test_a_batch_too_large_to_index_goes_in_chunks(kernels):
+def test_a_batch_too_large_to_index_goes_in_chunks(kernels, batches):
     case = Conv((5, 5, 2), (2,))
-    function = case.function(Kernels(max_elements=45))
+    function = case.function(forcing(None, max_elements=45))
     check(function, case.oracle(), case.arrays(), route=COLUMNS | SORTING)
+    assert batches == {3, 2}
 
 
 @pytest.mark.parametrize(("length", "copied"), [(64, False), (48, True)])

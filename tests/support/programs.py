@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from unittest import mock
 
 import jax
+from jax.experimental.mosaic.gpu import FragmentedArray
 
 import jaxdeform as jd
 from jaxdeform._runtime.op import Spec
@@ -16,6 +18,7 @@ from tests.support.routes import (
     BITSETS,
     COLUMNS,
     DEPTHWISE,
+    DEPTHWISE_BANDED,
     DEPTHWISE_FUSED,
     FUSED,
     FUSED_FORWARD,
@@ -34,13 +37,28 @@ class Program:
     on_hopper: set | None = None  # if its route differs
 
     def route_on(self, device):
-        return self.on_hopper if self.on_hopper and device.capability == (9, 0) else self.route
+        route = self.on_hopper if self.on_hopper and device.is_hopper else self.route
+        if device.has_mma:
+            return route
+        return (
+            DEPTHWISE
+            if route == DEPTHWISE_BANDED
+            else (route - FUSED) | (COLUMNS if route & FUSED else set())
+        )
 
-    def traced(self, place=lambda types: types):
-        """Both passes."""
+    def lowered(self, place=lambda types: types):
+        """Both passes, for CUDA."""
         function = functools.partial(self.op, implementation="pallas")
         arguments = self.types, jax.eval_shape(function, **self.types)
-        return with_gradients(function).trace(*place(arguments))
+        traced = with_gradients(function).trace(*place(arguments))
+        with mock.patch.object(FragmentedArray, "select", _checked_select):
+            return traced.lower(lowering_platforms=("cuda",))
+
+
+def _checked_select(condition, a, b, select=FragmentedArray.select):
+    result = select(condition, a, b)
+    assert result.is_signed == a.is_signed, "Mosaic lost the sign of a `jnp.where`."
+    return result
 
 
 def conv(case, on_hopper=COLUMNS, elsewhere=COLUMNS, to_image=SORTING):
@@ -92,6 +110,13 @@ def activated(route, dtype, x, size, activation, multiplier=1, **options):
     return call(jd.depthwise_conv, route, dtype, options, **shapes)
 
 
+def packed(route, dtype, x, taps, **options):
+    def convolve(ids, **arguments):
+        return jd.depthwise_conv(**arguments, segment_ids=ids.astype("int32"), padding="CAUSAL")
+
+    return call(convolve, route, dtype, options, x=x, kernel=(taps, 1, x[-1]), ids=x[:-1])
+
+
 def blocks(dtype, x, **options):
     return call(jd.block_expand, routes.BLOCKS, dtype, options, x=x)
 
@@ -108,6 +133,9 @@ PROGRAMS = {
     ),
     "conv-narrow-groups": conv(
         Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), *[FUSED_FORWARD] * 2, BINS
+    ),
+    "conv-edvr": conv(
+        Conv((4, 64, 64, 64), (3, 3), 64, offset_groups=8, **TF32), *[FUSED_FORWARD] * 2, BINS
     ),
     # The most shared memory that the forward kernel takes on Ada.
     "conv-3-d-narrow-groups": conv(
@@ -164,12 +192,15 @@ PROGRAMS = {
     "depthwise-5x5": depthwise(f16, (2, 9, 9, 6), (5, 5)),
     "depthwise-7x7": depthwise(bf16, (2, 14, 14, 8), (7, 7), strides=2),
     "depthwise-1-d": depthwise(f32, (2, 99, 7), (5,), multiplier=2),
-    "depthwise-banded": depthwise(bf16, (64, 28, 28, 80), (9, 9), route=routes.DEPTHWISE_BANDED),
-    "depthwise-31x31": depthwise(f16, (8, 56, 56, 64), (31, 31), route=routes.DEPTHWISE_BANDED),
-    "depthwise-63-silu": activated(routes.DEPTHWISE_BANDED, bf16, (32, 999, 80), (63,), "silu"),
+    "depthwise-banded": depthwise(bf16, (64, 28, 28, 80), (9, 9), route=DEPTHWISE_BANDED),
+    "depthwise-31x31": depthwise(f16, (8, 56, 56, 64), (31, 31), route=DEPTHWISE_BANDED),
+    "depthwise-63-silu": activated(DEPTHWISE_BANDED, bf16, (32, 999, 80), (63,), "silu"),
     "depthwise-causal-silu": activated(
         DEPTHWISE_FUSED, bf16, (8, 4096, 4096), (4,), "silu", padding="CAUSAL"
     ),
+    "depthwise-packed": packed(DEPTHWISE_FUSED, bf16, (2, 99, 8), 4, activation="silu"),
+    "depthwise-packed-both": packed(routes.DEPTHWISE_BOTH, f32, (2, 99, 6), 3),
+    "depthwise-packed-dilated": packed(DEPTHWISE, f16, (2, 99, 8), 20, kernel_dilation=2),
     "depthwise-8-silu": activated(DEPTHWISE_FUSED, f32, (2, 7, 8), (8,), "silu"),
     "depthwise-odd-relu": activated(DEPTHWISE_FUSED, f16, (2, 9, 7), (3,), "relu"),
     "depthwise-3x3-silu": activated(DEPTHWISE, bf16, (2, 24, 24, 8), (3, 3), "silu"),
@@ -182,4 +213,10 @@ PROGRAMS = {
     "block_shrink": call(
         jd.block_shrink, routes.BLOCKS, f16, {"size": (5,), "block": (3,)}, blocks=(2, 3, 6)
     ),
+}
+# Between them these have every kernel. The others differ in shapes and dtypes alone.
+EVERY_KERNEL = {
+    *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
+    *("normalize-long", "upsample", "blocks-by-channel", "depthwise-odd-relu", "roi_align-float32"),
+    *("depthwise-3x3", "depthwise-banded", "im2col-in-parts", "grid_sample-tiny"),
 }

@@ -3,11 +3,13 @@
 import dataclasses
 import re
 
-from jaxdeform._runtime.device import H100
+from jaxdeform._runtime.device import H100, default_device
 from jaxdeform._runtime.op import Kernels
 from jaxdeform._runtime.selections import configs
 from jaxdeform._sampling.image_gradient import ByBins, ByBitsets
 from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
+
+POSING_AS = []  # `--capability`, which `conftest.py` puts here
 
 COLUMNS = {"gather_columns", "gather_gradients"}
 FUSED = {"fused_forward", "fused_backward", "sum_dots"}
@@ -31,20 +33,30 @@ BOXES = {"copy_to_boxes", "sum_boxes"}
 BLOCKS = {"expand_blocks", "shrink_blocks"}
 
 
+def card_under_test():
+    """The one at hand, or an H100 if there is none, posing as `--capability` if that is given."""
+    return default_device().posing_as(POSING_AS[0]) if POSING_AS else default_device()
+
+
 def on(implementation, route):
     """What a test that runs on both implementations expects."""
     return set() if implementation == "xla" else route
 
 
-def selected(function, arrays, device=H100):
+def selected(function, arrays, device=H100, route=None):
     """The `Config` that `function(**arrays)` gets on a card."""
-    (config,) = configs(device, lambda arrays: function(**arrays, implementation="pallas"), arrays)
+    kernels = Kernels(device, route)
+    (config,) = configs(device, lambda arrays: function(**arrays, implementation=kernels), arrays)
     return config
 
 
 def to_image(function, arrays):
     """The kernels of the route that `select` names for the image's gradient, where any will do."""
-    config = selected(function, arrays).image_gradient
+    return image_kernels(selected(function, arrays, card_under_test()))
+
+
+def image_kernels(whole_config):
+    config = whole_config.image_gradient
     if isinstance(config, ByBins):
         return BINS if config.tiles.halo and config.tiles.count > 1 else ONE_BIN
     return BITSETS if isinstance(config, ByBitsets) else sorting_kernels(config)
@@ -57,14 +69,20 @@ def sorting_kernels(config):
     return SORTING_IN_PARTS if config.sort.parts else SORTING
 
 
-def sorting_of(function, arrays, device=H100):
+def sorting_of(function, arrays):
     """For a call that must be sorted, by whichever kernels suit its size."""
-    return sorting_kernels(selected(function, arrays, device).image_gradient)
+    return sorting_kernels(selected(function, arrays, card_under_test()).image_gradient)
 
 
-def changed(function, arrays, device=H100, **fields):
+def changed(function, arrays, **fields):
     """An `implementation` with the selected `Config`, but for these fields."""
-    return Kernels(config=dataclasses.replace(selected(function, arrays, device), **fields))
+    config = dataclasses.replace(selected(function, arrays, card_under_test()), **fields)
+    return Kernels(card_under_test(), config=config)
+
+
+def forcing(route, **fields):
+    """An `implementation` that takes a route wherever that can run."""
+    return Kernels(card_under_test(), route, **fields)
 
 
 def kernel_names(text):

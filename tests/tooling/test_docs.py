@@ -1,4 +1,4 @@
-"""The examples in the docs, the docstrings, the demo and the self-check run as written."""
+"""The examples in the docs, the docstrings and the demo run as written."""
 
 import doctest
 import pathlib
@@ -14,9 +14,6 @@ import pytest
 from flax import nnx
 
 import jaxdeform as jd
-from jaxdeform import __main__ as self_check
-from jaxdeform._examples import EXAMPLES
-from jaxdeform._ops.normalize.op import Normalize
 from tests.support.harness import ON_GPU
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -57,18 +54,9 @@ def test_the_demo_learns_and_draws(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_self_check_passes():
-    command = [sys.executable, "-m", "jaxdeform"]
-    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert re.search(rf"deform_conv +{'pallas' if ON_GPU else 'xla'}", output)
-    assert output.count("    Config(") == len(EXAMPLES) + 2
-    assert all(f"{route}(" in output for route in ("ByBins", "BySorting"))
-    assert output.count(" ok") == (4 * (len(EXAMPLES) + 2) if ON_GPU else 0)
-
-
-def test_the_self_check_notices_a_wrong_kernel(kernels, monkeypatch, retrace):
-    example = next(e for e in EXAMPLES if e.op is jd.normalize)
-    assert self_check._error(example, "float32", (5,)) < 1e-5
-    jax.clear_caches()
-    monkeypatch.setattr(Normalize, "backward", lambda *arguments: arguments[-1])
-    assert self_check._error(example, "float32", (5,)) > 0.1
+def test_the_first_example_needs_no_nnx():
+    """A plain install may have a JAX beside which NNX cannot be imported."""
+    code = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    without_nnx = f"import sys; sys.modules['flax.nnx'] = None\n{code}\nprint(y.shape)"
+    done = subprocess.run([sys.executable, "-c", without_nnx], cwd=ROOT, capture_output=True)
+    assert done.stdout.strip() == b"(2, 32, 32, 32)", done.stderr

@@ -8,8 +8,13 @@ import subprocess
 import sys
 import venv
 
+import jax
 import pytest
 
+import jaxdeform as jd
+from jaxdeform._mosaic import compat
+from jaxdeform._runtime import lowering
+from jaxdeform._runtime.device import T4, V100, Device
 from notebooks.refresh import HERE
 
 CELL = re.sub(r"(?m)^REPOSITORY = .*", 'REPOSITORY = ""', (HERE / "first_cell.py").read_text())
@@ -66,6 +71,26 @@ def test_a_failure_of_pip_is_shown_and_not_retried(content, monkeypatch):
     with pytest.raises(RuntimeError, match="No space left"):
         definitions()["install"](WHEEL, {})
     assert len(commands) == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "driver", "card", "remedy"),
+    [
+        ("cpu", False, None, "no NVIDIA GPU. In Colab: Runtime"),
+        ("cpu", True, None, "JAX does not use it.*pip install"),
+        ("gpu", True, V100, r"^The kernels cannot run: they need a card .* not 7\.0"),
+        ("gpu", True, T4, r"^The kernels cannot run: .* 7\.5 they need JAX 0\.11.* Upgrade JAX"),
+    ],
+)
+def test_it_says_why_xla_is_running(backend, driver, card, remedy, monkeypatch, retrace):
+    names = {"jax": jax, "jnp": jax.numpy, "jd": jd, "shutil": shutil}
+    exec(CELL[CELL.index("def why_xla") : CELL.index("\nWHY_XLA = ")], names)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr(shutil, "which", lambda _: driver)
+    monkeypatch.setattr(lowering, "has_kernels", lambda _: True)
+    monkeypatch.setattr(Device, "of", lambda _: card)
+    monkeypatch.setattr(compat, "OLDEST_CAPABILITY", (9, 0))  # as on JAX 0.10
+    assert re.search(remedy, names["why_xla"]())
 
 
 # An environment like Colab's, whose kernel has imported NumPy before the first cell runs.

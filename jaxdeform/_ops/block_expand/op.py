@@ -18,6 +18,7 @@ class _BlockOp(Op):
     by_channel: bool
 
     linear = ((0,),)
+    gathers = True
     recomputes = False
 
 

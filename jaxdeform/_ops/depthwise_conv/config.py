@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 from jax import Array
-from jax.export import is_symbolic_dim
 
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._ops.depthwise_conv.fused_backward import ThroughActivation
@@ -36,6 +35,7 @@ class Config:
 def select(
     window: Window,
     activation: Activation,
+    packed: bool,
     x: Spec,
     kernel: Spec,
     wanted: Sequence[bool],
@@ -57,6 +57,7 @@ def select(
     vectors = x.dtype.itemsize == 2 and channels % SIDE == 0  # tiles move 8 channels at a time
     # Up to 16 taps, tiles in registers are bound by memory already.
     banded = device.has_mma and plain and vectors and window.taps > 16 and window.rank <= 2
+    banded &= not packed  # a band has the same taps for every output
 
     def on_tensor_cores(shape: Sequence[int], *results: bool) -> tuple[OnTensorCores | None, bool]:
         if not banded or not any(results):
@@ -80,19 +81,17 @@ def select(
     )
 
 
-def takes_shifts(window: Window, x: Array, kernel: Array, as_if_large: bool) -> bool:
+def takes_shifts(window: Window, x: Array, kernel: Array) -> bool:
     """On a CPU, XLA's grouped convolution is tens of times slower than shifted slices.
 
-    But those need fixed sizes, and write the padding out, which must not dwarf the job.
+    But those write the padding out, which must not dwarf the job.
     """
-    if any(map(is_symbolic_dim, x.shape)):
-        return False
     products = math.prod((*x.shape[: -window.rank - 1], *window.output, *kernel.shape))
     padded = math.prod(
         n + sum(map(abs, p)) for n, p in zip(window.image, window.padding, strict=True)
     )
     job = math.prod(window.image) + math.prod(window.output)
-    return as_if_large or (products >= _FEWEST_FOR_SHIFTS and padded <= 4**window.rank * job)
+    return products >= _FEWEST_FOR_SHIFTS and padded <= 4**window.rank * job
 
 
 def _both_gradients(window: Window, tile: InRegisters) -> tuple[BothGradients | None, bool]:

@@ -23,10 +23,11 @@ from jaxdeform._mosaic import grid, memory, registers
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
+from jaxdeform._ops.depthwise_conv.packing import Packing
 from jaxdeform._ops.depthwise_conv.sliding import Progression
 from jaxdeform._ops.depthwise_conv.view import View, add_product
 from jaxdeform._runtime.routes import Route
-from jaxdeform._shapes.indexing import cdiv, even_part, ravel, split_index, total
+from jaxdeform._shapes.indexing import cdiv, even_part, every, ravel, split_index
 from jaxdeform._shapes.window import Window
 
 
@@ -45,6 +46,7 @@ def gradients(
     wanted: Sequence[bool],
     x: Array,
     kernel: Array,
+    first_taps: Array | None,
     epilogue: Epilogue,
 ) -> list[Array | None]:
     """Those that are `wanted` of `dx`, `dkernel` and `dbias`. The last two are float32."""
@@ -59,7 +61,7 @@ def gradients(
     own = range(halo, halo + tile)  # places count from the start of the halo
 
     def depthwise_fused_backward(
-        thread: Array, x: Ref, kernel: Ref, epilogue: Epilogue, out: dict[str, Ref]
+        thread: Array, x: Ref, kernel: Ref, first_taps: Ref, epilogue: Epilogue, out: dict[str, Ref]
     ) -> None:
         split, vector = split_index(thread, vectors)
         weights = [
@@ -80,9 +82,20 @@ def gradients(
             source = functools.cache(lambda place: sources.load((place,)))
             zeros = registers.zeros(width)
 
+            packing = Packing(
+                first_taps, image, [Progression(first, 1, outputs)], [Progression(0, 1, taps)]
+            )
+
+            def counts(place: int, tap: int) -> Any:
+                """The last tap reads the output's own position."""
+                return tap == halo or packing.counts((place,), (tap,))
+
             def correlate(place: int) -> Array:
                 """In the forward kernel's order, so that both passes find the same sign."""
-                return sum((source(place + t) * weights[t] for t in range(taps)), zeros)
+                z = zeros
+                for t in range(taps):
+                    z = add_product(z, source(place + t), weights[t], counts(place, t))
+                return z
 
             places = range(halo + tile) if "x" in out else own
             found = epilogue({(place,): correlate(place) for place in places}, vector, view)
@@ -92,11 +105,20 @@ def gradients(
 
             for place in own:
                 if "x" in out:
-                    dx = total(dz[place - t] * weights[t] for t in range(taps))
+                    dx = dz[place] * weights[0]
+                    if first_taps is not None and halo:
+                        dx = registers.where(counts(place, 0), dx, zeros)
+                    for t in range(1, taps):
+                        dx = add_product(dx, dz[place - t], weights[t], counts(place - t, t))
                     view(out["x"], -low).store((place,), dx)
                 if "kernel" in out:
                     dkernel = [
-                        add_product(partial, source(place + t), dz[place], exists[place])
+                        add_product(
+                            partial,
+                            source(place + t),
+                            dz[place],
+                            every([exists[place], counts(place, t)]),
+                        )
                         for t, partial in enumerate(sums["kernel"])
                     ]
                     sums = sums | {"kernel": dkernel}
@@ -116,5 +138,6 @@ def gradients(
         "bias": jax.ShapeDtypeStruct((splits, 1, channels), jnp.float32),
     }
     out = {name: types[name] for name, asked in zip(types, wanted, strict=False) if asked}
-    out = grid.run(depthwise_fused_backward, (x, kernel, epilogue), out, threads=splits * vectors)
+    inputs = x, kernel, first_taps, epilogue
+    out = grid.run(depthwise_fused_backward, inputs, out, threads=splits * vectors)
     return [out.get("x"), *(out[n].sum(0) if n in out else None for n in ("kernel", "bias"))]

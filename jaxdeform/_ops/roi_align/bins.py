@@ -14,6 +14,7 @@ from jaxdeform._sampling.sampler import Axis, Sampler, Stencil, split
 from jaxdeform._shapes.indexing import Index, split_index
 
 COLUMNS = 8  # of the table
+SOURCE = 7  # the column of a bin's `source`
 HUGE = 1e30  # where positions stop, so that sums of a few stay finite
 MOST_SAMPLES = 2_000_000_000  # of one image, so that an int32 can number them
 _MARGIN = 0.125  # pixels: more than a position is rounded by

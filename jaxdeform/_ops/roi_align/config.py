@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from jax import Array
 from jax.core import max_dim, min_dim
+from jax.export import is_symbolic_dim
 
 from jaxdeform._mosaic.memory import vector_width
 from jaxdeform._mosaic.ptx import WARP
@@ -53,20 +55,28 @@ def select(table: Spec, x: Spec) -> Config:
     )
 
 
-def select_steps(table: Array, x: Array, adaptive: bool) -> tuple[Steps, Steps]:
-    """For a CPU, and for an accelerator.
+def select_steps(table: Array, x: Array) -> tuple[Steps, Steps]:
+    """For a CPU, and for an accelerator. The limits are on the whole batch's numbers.
 
-    A step has a sample for each bin, within the limits. With more, much of each level's last step
-    would be empty. Adaptive examples go one by one, so that none waits for the one with most work.
+    A step has a sample for each bin. With more, much of each level's last step would be empty.
     """
     *batch, boxes, bins, _ = table.shape
-    examples = 1 if adaptive else max_dim(math.prod(batch), 1)
+    numbers = max_dim(math.prod(batch), 1) * (x.shape[-1] + _NUMBERS_A_SAMPLE)
 
     def samples(limits: tuple[int, int]) -> int:
-        numbers = examples * (x.shape[-1] + _NUMBERS_A_SAMPLE)
         fewest, most = (max_dim(limit // numbers, 1) for limit in limits)
         return min_dim(max_dim(boxes * bins, fewest), most)
 
-    return Steps(samples(_CPU_STEP), True, adaptive), Steps(
-        samples(_ACCELERATOR_STEP), False, adaptive
-    )
+    return Steps(samples(_CPU_STEP), on_cpu=True), Steps(samples(_ACCELERATOR_STEP))
+
+
+def merges_batch(adaptive: bool, table: Array, maps: Sequence[Array]) -> bool:
+    """Whether XLA is to pool a batch as one example, so that no image waits for a busier one.
+
+    The table numbers the maps in floats, and an int32 numbers their pixels.
+    """
+    pixels = [math.prod(x.shape[:-1]) for x in maps]
+    if not adaptive or any(map(is_symbolic_dim, pixels)):
+        return False
+    sources = math.prod(maps[0].shape[:-3]) * len(maps)
+    return math.prod(table.shape[:-3]) > 1 and sources <= 2**24 and max(pixels) < 2**31

@@ -2,21 +2,24 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._ops.roi_align import reference
-from jaxdeform._ops.roi_align.bins import MapSampler
-from jaxdeform._ops.roi_align.config import Config, select, select_steps
+from jaxdeform._ops.roi_align.bins import SOURCE, MapSampler
+from jaxdeform._ops.roi_align.config import Config, merges_batch, select, select_steps
 from jaxdeform._ops.roi_align.map_gradient.kernels import map_gradients
 from jaxdeform._ops.roi_align.pooling import pool
 from jaxdeform._ops.roi_align.reference import Steps
 from jaxdeform._ops.roi_align.table_gradient import table_gradient
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import AsIfLarge, Op, Spec
+from jaxdeform._runtime.sharding import by_device_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +48,39 @@ class PoolBins(Op):
         # Outside the checkpoint: XLA's CPU code copies what is reshaped on both sides of one.
         samplers, pixels = _flatten(batch_axes, maps)
 
-        def in_steps(steps: Steps) -> Callable[..., Any]:
-            return self.over_batch(functools.partial(reference.pool, samplers, steps), batch_axes)
+        function: Any = functools.partial(self._in_steps, samplers, form)
+        if merges_batch(self.adaptive, table, maps):  # which would gather a sharded one
+            merged = functools.partial(self._merged, samplers, form)
+            function = functools.partial(by_device_count, one=merged, several=function)
+        return list(jax.checkpoint(function)(table, *pixels))
 
-        cpu, elsewhere = select_steps(table, maps[0], self.adaptive)
-        cpu = Steps(form.queries, form.on_cpu, self.adaptive) if form else cpu
-        either = functools.partial(
-            lax.platform_dependent, cpu=in_steps(cpu), default=in_steps(elsewhere)
-        )
-        return [jax.checkpoint(either)(table, *pixels)]
+    def _in_steps(
+        self, samplers: Sequence[MapSampler], form: AsIfLarge | None, table: Array, *pixels: Array
+    ) -> list[Array]:
+        """Each example takes as many steps as the one with the most samples."""
+
+        def in_steps(steps: Steps) -> Callable[..., Any]:
+            one = functools.partial(reference.pool, samplers, steps)
+            return self.over_batch(one, table.ndim - 3)
+
+        cpu, elsewhere = select_steps(table, pixels[0])
+        cpu = Steps(form.queries, form.on_cpu) if form else cpu
+        return [
+            lax.platform_dependent(table, *pixels, cpu=in_steps(cpu), default=in_steps(elsewhere))
+        ]
+
+    def _merged(
+        self, samplers: Sequence[MapSampler], form: AsIfLarge | None, table: Array, *pixels: Array
+    ) -> list[Array]:
+        """The batch as one example, which has all of its images and boxes."""
+        examples, (*_, bins, columns) = math.prod(table.shape[:-3]), table.shape
+        rows = table.reshape(examples, -1, columns)
+        first = lax.broadcasted_iota(rows.dtype, rows.shape, 0) * (samplers[0].images * self.levels)
+        rows += jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 2) == SOURCE, first, 0)
+        whole = [dataclasses.replace(s, images=examples * s.images) for s in samplers]
+        flat = [lax.collapse(x, 0, -1) for x in pixels]
+        (y,) = self._in_steps(whole, form, rows.reshape(-1, bins, columns), *flat)
+        return [y.reshape(*table.shape[:-1], y.shape[-1])]
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         return select(operands[0], operands[1])

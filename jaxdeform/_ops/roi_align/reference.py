@@ -23,7 +23,6 @@ class Steps(NamedTuple):
 
     samples: int  # in each
     on_cpu: bool = False
-    uneven: bool = False  # whether one example may have many times another's samples
 
 
 def pool(samplers: Sequence[MapSampler], steps: Steps, table: Array, *maps: Array) -> Array:
@@ -39,8 +38,7 @@ def pool(samplers: Sequence[MapSampler], steps: Steps, table: Array, *maps: Arra
         ends = _running_sum(jnp.where(levels == level, bins.y.length * bins.x.length, 0))
         term = functools.partial(_some_samples, sampler, len(maps), steps)
         # A term indexes its map as it comes, so XLA adds each step's gradient in place.
-        length = -(-ends[-1] // steps.samples)
-        sums = series(term, length, ends, table, widen(x), start=sums, uneven=steps.uneven)
+        sums = series(term, -(-ends[-1] // steps.samples), ends, table, widen(x), start=sums)
 
     # Samples are numbered in int32. Boxes with more of them give NaN, not a wrong number.
     count = jnp.sum(bins.y.length.astype(table.dtype) * bins.x.length.astype(table.dtype))

@@ -5,12 +5,14 @@ import functools
 
 import hypothesis
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxdeform as jd
 from jaxdeform._ops.deform_conv import config
 from jaxdeform._ops.deform_conv.fused.forward import FusedForward
-from jaxdeform._runtime.device import A100, B200, H100
+from jaxdeform._runtime.device import A100, B200, H100, T4
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ByBins
 from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
@@ -25,6 +27,7 @@ from tests.support.harness import (
     f16,
     f32,
     needs_gpu,
+    normal,
     torch_oracle,
     with_gradients,
     xla_oracle,
@@ -39,9 +42,9 @@ from tests.support.routes import (
     SORTING,
     SORTING_IN_PARTS,
     changed,
+    image_kernels,
     on,
     selected,
-    sorting_of,
     to_image,
 )
 
@@ -65,6 +68,7 @@ LARGE = {
     "fused-float16": Conv((5, 51, 83, 96), (3, 3), 40, offset_groups=3, dtype=f16, border="mmcv"),
     "fused-one-chunk": Conv((2, 128, 128, 64), (3, 3), 64, dtype=bf16),
     "fused-narrow": Conv((5, 63, 64, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
+    "narrow-3-d": Conv((2, 16, 32, 32, 32), (3, 3, 3), 32, **TF32),
     "fused-3-d": Conv((3, 9, 23, 25, 48), (3, 3, 3), 192, dtype=bf16, offset_dtype=f32),
     "fused-1-d": Conv((7, 2001, 128), (3,), 136, dtype=f16, mask=False),
     "fused-ragged": Conv((5, 51, 83, 112), (2, 2), 112, dtype=f16, border="caffe"),
@@ -88,13 +92,13 @@ LARGE = {
 ROUTES = {  # on Hopper, and on other cards with room for them
     **dict.fromkeys(["fused", "fused-3-d", "fused-1-d", "fused-batch-2"], (FUSED, COLUMNS)),
     **dict.fromkeys(["fused-one-chunk", "fused-resnext"], (FUSED, FUSED)),
-    **dict.fromkeys(["tf32", "tf32-40", "tf32-resnext"], (FUSED, FUSED)),
+    **dict.fromkeys(["narrow-3-d", "tf32", "tf32-40", "tf32-resnext"], (FUSED, FUSED)),
     **dict.fromkeys(["fused-narrow", "fused-float16"], (FUSED_FORWARD, FUSED_FORWARD)),
     **dict.fromkeys(["fused-ragged", "fused-two-groups"], (FUSED, FUSED_FORWARD)),
     "fused-split": (FUSED, COLUMNS),
     "tf32-200": (FUSED_FORWARD, COLUMNS),
 }
-BINNED = {"fused-float16", "fused-narrow", "rgb"}
+BINNED = {"fused-float16", "fused-narrow", "narrow-3-d", "rgb"}
 
 
 @cases(SMALL)
@@ -132,17 +136,23 @@ def test_fewer_lanes_own_a_sample_if_samples_are_few_and_wide():
     assert owners(Conv((1, 3, 3, 64), (3, 3), dtype=bf16)) == 8
 
 
-def large_route(name, device):
-    on_hopper, elsewhere = ROUTES.get(name, (COLUMNS, COLUMNS))
-    return on_hopper if device.capability == (9, 0) else elsewhere
+def passes(config):
+    """The kernels of a `Config`, but for the image's gradient."""
+    if isinstance(config.backward, Gather):
+        return COLUMNS if isinstance(config.forward, Gather) else FUSED_FORWARD
+    return (
+        FUSED
+        if isinstance(config.forward, FusedForward)
+        else FUSED ^ {"fused_forward", "gather_columns"}
+    )
 
 
-@pytest.mark.parametrize("card", [H100, A100, B200], ids=["H100", "A100", "B200"])
+@pytest.mark.parametrize("card", [H100, A100, B200, T4], ids=["H100", "A100", "B200", "T4"])
 def test_cards_fuse_where_there_is_enough_work_and_bin_narrow_groups(card):
     for name, case in LARGE.items():
-        chosen, route = selected(case.function(None), case.types(), card), large_route(name, card)
-        assert isinstance(chosen.forward, Gather) == ("fused_forward" not in route), name
-        assert isinstance(chosen.backward, Gather) == ("fused_backward" not in route), name
+        chosen = selected(case.function(None), case.types(), card)
+        on_hopper, elsewhere = ROUTES.get(name, (COLUMNS, COLUMNS))
+        assert passes(chosen) == {H100: on_hopper, T4: COLUMNS}.get(card, elsewhere), name
         assert isinstance(chosen.image_gradient, ByBins) == (name in BINNED), name
 
 
@@ -150,9 +160,34 @@ def test_cards_fuse_where_there_is_enough_work_and_bin_narrow_groups(card):
 @pytest.mark.parametrize("name", LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(name, kernels, device):
     case = LARGE[name]
-    to_image = BINS if name in BINNED else sorting_of(case.function(None), case.types(), device)
-    route = large_route(name, device) | to_image
+    config = selected(case.function(None), case.types(), device)
+    route = passes(config) | image_kernels(config)
     check_large(case.function(None), case.arrays(), kernels, route, case.limit)
+
+
+@needs_gpu
+def test_an_edvr_layer_trains_as_on_xla_and_the_same_twice(kernels):
+    x, aim = normal(0, (4, 64, 64, 64)), normal(1, (4, 64, 64, 64), scale=0.1)
+
+    def training(implementation):
+        fields = {"offset_groups": 8, "precision": "default", "implementation": implementation}
+        layer = jd.linen.DeformConv(64, (3, 3), **fields)
+        loss = jax.value_and_grad(lambda p, x: jnp.mean((layer.apply(p, x) - aim) ** 2), (0, 1))
+        return jax.jit(loss), jax.jit(layer.init)(jax.random.key(0), x)
+
+    (step, start), (on_xla, _) = training(kernels), training("xla")
+    start["params"]["offset"]["kernel"] = normal(2, (3, 3, 64, 216), scale=0.05)
+    assert_close(step(start, x), on_xla(start, x), 2e-3)
+
+    def train(variables):
+        for _ in range(10):
+            loss, (gradients, _) = step(variables, x)
+            variables = jax.tree.map(lambda p, g: p - 4 * g, variables, gradients)
+        return loss, variables
+
+    first, second = train(start), train(start)
+    assert first[0] < step(start, x)[0] / 2
+    jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
 def test_a_transposed_dy_gives_the_same_gradient(kernels):
@@ -228,10 +263,10 @@ def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
         ((8000, 2, 2, 128), RADIX_SORTING),
     ],
 )
-def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(x, route, device):
+def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(x, route, kernels):
     case, chunk = Conv(x, (3, 3), offset_groups=2), config.Chunk(x[0] // 4, x[1] * x[2])
     function = case.function(None)
-    chunked = changed(function, case.types(), device, forward_chunk=chunk, backward_chunk=chunk)
+    chunked = changed(function, case.types(), forward_chunk=chunk, backward_chunk=chunk)
     check(case.function(chunked), xla_oracle(function), case.arrays(), route=COLUMNS | route)
 
 

@@ -1,7 +1,6 @@
 """The fused kernels, on both kinds of tensor core, however small the shapes."""
 
 import dataclasses
-import math
 
 import hypothesis
 import jax
@@ -12,10 +11,8 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 from jaxdeform._ops.deform_conv.config import Chunk
-from jaxdeform._ops.deform_conv.fused import config
-from jaxdeform._ops.deform_conv.reference import Product
-from jaxdeform._runtime.device import A100
-from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.device import H100
+from jaxdeform._runtime.op import Kernels
 from jaxdeform._sampling.gather import Gather
 from tests.support.geometry import TF32, Conv
 from tests.support.harness import (
@@ -29,7 +26,14 @@ from tests.support.harness import (
     wide,
     with_gradients,
 )
-from tests.support.routes import FUSED, FUSED_FORWARD, changed, kernel_names, selected, to_image
+from tests.support.routes import (
+    COLUMNS,
+    FUSED,
+    FUSED_FORWARD,
+    image_kernels,
+    kernel_names,
+    selected,
+)
 
 CASES = {
     "narrow-groups": Conv((1, 9, 5, 72), (1, 3), 8, offset_groups=9, dtype=f16, mask=False),
@@ -52,23 +56,28 @@ def card(request, kernels, device):
     """A small one, on which a block gets several tiles of pixels."""
     if request.param == "wgmma" and device.capability != (9, 0):
         pytest.skip("wgmma needs Hopper")
-    capability = device.capability if request.param == "wgmma" else A100.capability
-    return dataclasses.replace(device, capability=capability, multiprocessors=4)
+    if not device.has_mma:
+        pytest.skip("a T4 has no fused kernels")
+    posing = request.param == "mma" and device.is_hopper
+    return dataclasses.replace(device.posing_as("8.0") if posing else device, multiprocessors=4)
+
+
+def fused_passes(case, card):
+    """How many of a case's passes the fused kernels take, by the limits in the docs."""
+    if case.features // case.groups > (256 if card.is_hopper else 128):
+        return 0
+    line = 32 if case.dtype == f32 else 64
+    narrow_groups = case.offset_groups > 1 and case.x[-1] // case.offset_groups % line
+    too_wide = case.dtype == f32 and case.features > (128 if card.shared_memory > 2**17 else 64)
+    return 1 if narrow_groups or too_wide else 2
 
 
 def fused(case, card, **more):
     """A case's function on the fused kernels, and their route."""
-    types, function, (images, *_, channels) = case.types(), case.function(None), case.x
-    pixels, groups = images * math.prod(case.out), case.offset_groups
-    product = Product(math.prod(case.size), channels, groups, case.groups, "default")
-    x = Spec((images, 1, groups, channels // groups), case.dtype)
-    if not (tiling := config.select_tiling(product, x, types["kernel"], card)):
-        pytest.skip("too many features for mma")
-    more["forward"] = config.select_forward(tiling, pixels, card)
-    if backward := config.select_backward(tiling, 2 ** len(case.size), pixels, card):
-        more["backward"] = backward
-    route = (FUSED if backward else FUSED_FORWARD) | to_image(function, types)
-    return case.function(changed(function, types, **more)), route
+    types, function = case.types(), case.function(None)
+    config = dataclasses.replace(selected(function, types, card, "fused"), **more)
+    route = [COLUMNS, FUSED_FORWARD, FUSED][fused_passes(case, card)] | image_kernels(config)
+    return case.function(Kernels(card, config=config)), route
 
 
 def check_fused(case, card, **more):
@@ -163,15 +172,33 @@ def test_float32_is_rounded_and_not_cut(card):
     assert error(y, want) < 1e-4
 
 
+Preset = lax.DotAlgorithmPreset
+ANY_DTYPE = "default", "bfloat16_3x", "tensorfloat32", lax.Precision.HIGH, Preset.DEFAULT
+
+
 @pytest.mark.parametrize(
-    ("precision", "is_fused"),
+    ("dtype", "precision", "is_fused"),
     [
-        *((p, True) for p in ("default", "tensorfloat32", lax.Precision.HIGH, "TF32_TF32_F32")),
-        *((p, False) for p in ("highest", "float32", ("default", "highest"), "F32_F32_F32", None)),
+        *((f32, p, True) for p in (*ANY_DTYPE, "TF32_TF32_F32", ["default", "high"])),
+        *(
+            (f32, p, False)
+            for p in ("highest", "float32", ("default", "highest"), "F32_F32_F32", None)
+        ),
+        *((bf16, p, True) for p in (*ANY_DTYPE, "highest", Preset.BF16_BF16_F32)),
+        *((bf16, p, False) for p in ("F16_F16_F32", Preset.BF16_BF16_BF16)),
+        (f16, "F16_F16_F32", True),
+        (f16, "F16_F16_F16", False),
     ],
 )
-def test_float32_is_fused_only_at_a_precision_that_tf32_gives(precision, is_fused):
+def test_the_fused_kernels_take_only_a_precision_that_they_give(dtype, precision, is_fused):
     """The tests' own default is "highest"."""
-    case = Conv((8, 64, 64, 64), (3, 3), 64, precision=precision)
-    chosen = selected(case.function(None), case.types())
+    case = Conv((8, 64, 64, 64), (3, 3), 64, dtype=dtype, precision=precision)
+    chosen = selected(case.function(None), case.types(), H100)
     assert [not isinstance(p, Gather) for p in (chosen.forward, chosen.backward)] == [is_fused] * 2
+
+
+@pytest.mark.parametrize("precision", [0, False, "", "fast", ("default",)])
+def test_what_jax_takes_for_no_precision_is_refused(precision):
+    case = Conv((1, 4, 2), (2,), precision=precision)
+    with pytest.raises(ValueError, match=r"[Pp]recision"):
+        jax.eval_shape(case.function(None), **case.types())

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._ops.depthwise_conv.fused_backward import ThroughActivation
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.launch import Launch
-from jaxdeform._runtime.op import AsIfLarge, Kernels
+from jaxdeform._runtime.op import AsIfLarge
 from tests.conformance import gradients
 from tests.conformance.test_export import assert_works_for_any_image
 from tests.conformance.test_sharding import unpartitionable
@@ -40,7 +41,7 @@ from tests.support.harness import (
     torch_oracle,
     with_gradients,
 )
-from tests.support.routes import DEPTHWISE_FUSED, changed, on, selected
+from tests.support.routes import DEPTHWISE_FUSED, changed, forcing, on, selected
 
 
 @dataclasses.dataclass
@@ -132,14 +133,15 @@ def test_shifted_slices_match_the_loop(case):
 
 def test_a_thread_sums_tiles_of_several_images(kernels):
     case = causal((5, 7, 3), 2)
-    few_threads = changed(case.function(None), case.arrays(), gradient_threads=6, targets=(3,))
-    case.check(few_threads)
+    few_threads = ThroughActivation(width=1, targets=3, gradient_threads=6)
+    case.check(changed(case.function(None), case.arrays(), backward=few_threads))
 
 
 @pytest.mark.thorough
 @cases({"mamba": MAMBA, "strided": STRIDED})
-def test_a_batch_in_chunks(case, kernels):
-    case.check(Kernels(max_elements=1))
+def test_a_batch_in_chunks(case, kernels, batches):
+    case.check(forcing(None, max_elements=1))
+    assert batches == {1}
 
 
 @pytest.mark.parametrize("activation", ["silu", thorough("relu")])
@@ -154,10 +156,8 @@ def test_matches_torch(activation, implementation):
     check(case.function(implementation), torch_oracle(torch), case.arrays())
 
 
-def on_route(fused, function, arrays):
-    return functools.partial(
-        function, implementation=changed(function, arrays, fused_backward=fused)
-    )
+def on_route(fused, function):
+    return functools.partial(function, implementation=forcing(None if fused else "registers"))
 
 
 either_route = pytest.mark.parametrize("fused", [True, thorough(False)])
@@ -169,7 +169,7 @@ def test_extreme_sums_give_what_jax_does(activation, fused, kernels):
     sizes = np.float32([0, 1e-20, 1, 20, 80, 100, 1e4, 1e30, 3e38, np.inf, np.nan])
     z = np.concatenate([sizes, -sizes])
     arrays = {"x": z[None], "kernel": np.ones((1, 1, len(z)), np.float32), "bias": np.zeros_like(z)}
-    function = on_route(fused, functools.partial(jd.depthwise_conv, activation=activation), arrays)
+    function = on_route(fused, functools.partial(jd.depthwise_conv, activation=activation))
     y, got = with_gradients(function)(arrays, np.ones_like(z[None]))
     want, slope = jax.jit(jax.vmap(jax.value_and_grad(getattr(jax.nn, activation))))(z)
     with np.errstate(invalid="ignore"):
@@ -190,7 +190,7 @@ def test_a_nan_that_no_output_reads_reaches_no_gradient(fused, kernels):
     arrays, cotangent = case.arrays(), normal(3, (2, 3, 1))
     want = case.oracle()(arrays, cotangent)
     arrays["x"][:, [0, -1]] = np.nan
-    both = with_gradients(on_route(fused, case.function(None), arrays))
+    both = with_gradients(on_route(fused, case.function(None)))
     assert_close(both(arrays, cotangent), want, 1e-5)
 
 
@@ -209,7 +209,7 @@ def test_any_choice_of_gradients(fused, kernels):
     case = causal((2, 6, 2), 3)
     arrays, cotangent = case.arrays(), normal(3, case.x)
     _, want = case.oracle()(arrays, cotangent)
-    function = on_route(fused, case.function(None), arrays)
+    function = on_route(fused, case.function(None))
     for names in (*itertools.combinations(arrays, 1), *itertools.combinations(arrays, 2)):
         both = with_gradients(functools.partial(function, **arrays))
         _, got = both({name: arrays[name] for name in names}, cotangent)
@@ -251,7 +251,10 @@ def test_float64_goes_through_xla():
 
 def test_only_a_short_plain_1d_window_gets_one_backward_kernel():
     for case in (*SMALL.values(), *LARGE.values(), Activated((2, 9, 2), (3,), 1, (2,))):
-        assert selected(case.function(None), case.arrays()).fused_backward == case.fused
+        assert (
+            isinstance(selected(case.function(None), case.arrays()).backward, ThroughActivation)
+            == case.fused
+        )
 
 
 @pytest.mark.thorough

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._ops.depthwise_conv.kernels import BothGradients
+from jaxdeform._ops.depthwise_conv.tiling import InRegisters
 from jaxdeform._shapes.window import Window
 from tests.support import reference
 from tests.support.geometry import Conv, windows
@@ -101,8 +103,9 @@ def test_covers_are_the_inverse_of_positions(size, stride, dilation, low):
 
 @pytest.mark.parametrize("route", [DEPTHWISE, DEPTHWISE_BOTH], ids=["apart", "both"])
 def test_a_thread_sums_many_tiles(route, kernels):
-    case, both = Depthwise((5, 33, 3), (2,), 1), (8,) if route == DEPTHWISE_BOTH else None
-    few = changed(case.function(None), case.arrays(), gradient_threads=4, both_gradients=both)
+    case, tile = Depthwise((5, 33, 3), (2,), 1), InRegisters(1, (8,), (2,), 2, gradient_threads=4)
+    backward = BothGradients(tile) if route == DEPTHWISE_BOTH else tile
+    few = changed(case.function(None), case.arrays(), backward=backward)
     check(case.function(few), case.oracle(), case.arrays(), route=route)
 
 

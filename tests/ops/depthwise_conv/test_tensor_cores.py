@@ -10,12 +10,12 @@ import pytest
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxdeform._mosaic import shared_memory
 from jaxdeform._mosaic.grid import Residency
-from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import Plan, in_2d, scratch
+from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import OnTensorCores, Work, in_2d
 from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Tile
-from jaxdeform._runtime.device import A100, B200, H100, L4
-from jaxdeform._runtime.op import Kernels, Spec
+from jaxdeform._runtime.device import H100, T4
+from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import names
 from tests.ops.depthwise_conv.test_activation import Activated
 from tests.ops.depthwise_conv.test_depthwise_conv import Depthwise
 from tests.support.harness import (
@@ -32,12 +32,20 @@ from tests.support.harness import (
     wide,
     with_gradients,
 )
-from tests.support.routes import DEPTHWISE_BANDED, changed, kernel_names, selected
+from tests.support.routes import DEPTHWISE_BANDED, changed, forcing, kernel_names, selected
+
+
+@pytest.fixture
+def kernels(kernels, device):
+    if not device.has_mma:
+        pytest.skip("a T4 keeps its tiles in registers")
+    return kernels
 
 
 def tiled(case, tile, splits=2, warpgroups=1):
     """The op with this tile, on so few blocks that each takes several."""
-    plan = Plan(tile, splits, Residency(1, 3, warpgroups), batch=3, prefetch=splits > 1)
+    work = Work(in_2d(case.size, 2), in_2d(case.x), case.dtype)
+    plan = OnTensorCores(work, tile, splits, Residency(1, 3, warpgroups), 3, prefetch=splits > 1)
     return case.function(changed(case.function(None), case.arrays(), forward=plan, backward=plan))
 
 
@@ -154,9 +162,10 @@ def test_one_kernel_gives_both_gradients():
 
 
 @pytest.mark.thorough
-def test_a_batch_in_chunks(kernels):
-    function = CHOSEN.function(Kernels(max_elements=1))
+def test_a_batch_in_chunks(kernels, batches):
+    function = CHOSEN.function(forcing("tensor-cores", max_elements=1))
     check(function, CHOSEN.oracle(), CHOSEN.arrays(), route=DEPTHWISE_BANDED)
+    assert batches == {1}
 
 
 @pytest.mark.thorough
@@ -197,9 +206,12 @@ CONVNEXT = Depthwise((64, 56, 56, 96), (7, 7), 1, dtype=bf16)
 )
 def test_what_stays_in_registers(change):
     fields = {"x": CONVNEXT.x, "size": CONVNEXT.size, "features": 1, "dtype": bf16}
-    assert config(CONVNEXT).forward and config(CONVNEXT).backward
-    found = config(Depthwise(**fields | change))
-    assert found.forward is found.backward is None
+    assert set(names(config(CONVNEXT))) == {"tensor-cores"}
+    assert "tensor-cores" not in names(config(Depthwise(**fields | change)))
+
+
+def test_a_t4_stays_in_registers():
+    assert set(names(config(CONVNEXT, T4))) == {"registers"}
 
 
 def test_a_large_window_takes_one_block_of_two_warpgroups():
@@ -210,18 +222,6 @@ def test_a_large_window_takes_one_block_of_two_warpgroups():
 def test_a_pass_that_is_bound_by_memory_takes_several_blocks_and_no_prefetch():
     plan = config(Depthwise((64, 2048, 768), (33,), 1, dtype=bf16)).forward
     assert plan.residency.blocks > 1 and plan.residency.warpgroups == 1 and not plan.prefetch
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("device", [A100, L4, H100, B200], ids=str)
-@pytest.mark.parametrize("size", [9, 13, 21, 31])
-def test_a_plan_fits_the_card(size, device):
-    """With an activation, the forward kernel also runs with planes for the cotangent."""
-    case = Activated(CONVNEXT.x, (size, size), 1, dtype=bf16)
-    found = config(case, device)
-    for plan in (found.forward, found.backward):
-        arrays = scratch(plan.tile, in_2d(case.size, 2), bf16, True, True)
-        assert plan.residency.blocks <= shared_memory.blocks_that_fit(arrays, device.shared_memory)
 
 
 LARGE = {

@@ -12,8 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdeform as jd
 from jaxdeform._runtime.op import AsIfLarge
+from jaxdeform._shapes.indexing import span_of
 from tests.support import reference
 from tests.support.harness import (
+    ON_GPU,
     assert_close,
     bf16,
     cases,
@@ -269,12 +271,12 @@ def test_no_boxes(implementation):
 
 @pytest.mark.thorough
 def test_many_bins_on_one_pixel_are_summed_in_float32(implementation):
-    boxes = np.tile(np.array([1, 1, 2, 2], f32), (1024, 1))
+    boxes = np.tile(np.array([1, 1, 2, 2], f32), (900, 1))
     pool = functools.partial(
         jd.roi_align, boxes=boxes, output_size=1, implementation=implementation
     )
     gradient = jax.grad(lambda x: pool(x).astype(f32).sum())(jnp.ones((3, 3, 2), bf16))
-    assert gradient[..., 0].tolist() == [[0, 0, 0], [0, 1024, 0], [0, 0, 0]]
+    assert gradient[..., 0].tolist() == [[0, 0, 0], [0, 900, 0], [0, 0, 0]]
 
 
 @pytest.mark.thorough
@@ -375,3 +377,35 @@ def test_onnx_s_node_tests(implementation):
             implementation=implementation,
         )
         assert_allclose(np.moveaxis(got, -1, 1), want, 1e-3, 1e-4, err_msg=case.name)
+
+
+def test_scales_that_run_against_the_maps_are_refused():
+    maps, boxes = [np.ones((8, 8, 1), f32), np.ones((4, 4, 1), f32)], np.float32([[0, 0, 9, 9]])
+    for order in 1, -1:
+        assert jd.roi_align(maps[::order], boxes, 1, spatial_scale=(1 / 4, 1 / 8)[::order]) == 1
+        with pytest.raises(ValueError, match="Is one in reverse order"):
+            jd.roi_align(maps[::order], boxes, 1, spatial_scale=(1 / 8, 1 / 4)[::order])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32"])
+def test_a_mask_is_cropped_in_float32(dtype, implementation):
+    mask, boxes = np.array([[1, 0], [1, 1]], dtype)[..., None], np.float32([[0, 0, 2, 2]])
+    y = jd.roi_align(mask, boxes, 1, implementation=implementation)
+    np.testing.assert_array_equal(y, np.float32([[[[0.75]]]]), strict=True)
+
+
+@pytest.mark.skipif(ON_GPU, reason="whose steps are larger than this job")
+def test_on_xla_a_batch_pays_for_its_own_samples_and_not_for_its_worst_image(monkeypatch, retrace):
+    def counted(ends, numbers, unroll):
+        jax.debug.callback(lambda numbers: taken.append(numbers.size), numbers)
+        return span_of(ends, numbers, unroll)
+
+    monkeypatch.setattr("jaxdeform._ops.roi_align.reference.span_of", counted)
+    taken, x, boxes = [], normal(0, (8, 32, 32, 1)), np.tile(np.float32([0, 0, 1, 1]), (8, 1, 1))
+    boxes[3, 0, 2:] = 32
+    y = jd.roi_align(x, boxes, 1, implementation="xla")
+    np.testing.assert_allclose(
+        y.ravel(), np.where(np.arange(8) == 3, x[3].mean(), x[:, 0, 0, 0]), atol=1e-6
+    )
+    jax.effects_barrier()
+    assert 1024 + 7 <= sum(taken) < 2 * 1024

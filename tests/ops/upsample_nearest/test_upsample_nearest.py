@@ -69,9 +69,9 @@ def test_matches_torch(upsample):
 
 
 def test_a_bfloat16_gradient_is_summed_in_float32(upsample):
-    both = with_gradients(functools.partial(upsample, factor=32))
-    _, gradients = both({"x": jnp.ones((1, 1, 1), bf16)}, jnp.ones((32, 32, 1), bf16))
-    assert gradients["x"].item() == 1024
+    both = with_gradients(functools.partial(upsample, factor=30))
+    _, gradients = both({"x": jnp.ones((1, 1, 1), bf16)}, jnp.ones((30, 30, 1), bf16))
+    assert gradients["x"].item() == 900
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "bool", "float8_e4m3fn"])

@@ -11,6 +11,7 @@ from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.routes import fits
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS
 from jaxdeform._sampling.image_gradient.by_bins.kernels import ByBins
 from jaxdeform._sampling.image_gradient.by_bins.lists import Listing, most_parts
@@ -37,11 +38,21 @@ _RANKING_WARPS = 32  # a multiprocessor
 _IN_FLIGHT = 4
 
 
-def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device) -> ByBins:
-    """For one level."""
+def select(
+    sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device
+) -> ByBins | None:
+    """For one level. Tiles shrink until a block fits, as the wide halo of a volume may need."""
+    sizes = _MOST_CELLS, _MOST_CELLS // 2, _FEWEST_CELLS
+    configs = (_with_tiles_up_to(cells, sampler, x, points, layout, device) for cells in sizes)
+    return next((config for config in configs if fits(config, device)), None)
+
+
+def _with_tiles_up_to(
+    most_cells: int, sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device
+) -> ByBins:
     samples, corners = points.shape[1] * points.shape[3], len(sampler.corners)
     density = samples / sampler.pixels
-    cells = min(max(int(_TILE_SAMPLES / density), _FEWEST_CELLS), _MOST_CELLS)
+    cells = min(max(int(_TILE_SAMPLES / density), _FEWEST_CELLS), most_cells)
     subwarp = _subwarp(x.shape[-1], layout, corners, cells)
     cells = min(cells, max(_MOST_SUMS // (subwarp.lanes * subwarp.width), _FEWEST_CELLS))
     tiles, strip = _tiles(sampler, cells, WARP // subwarp.lanes)
