@@ -14,7 +14,7 @@ import time
 import jax
 
 from benchmarks.cases import catalog
-from benchmarks.harness import measure, records, source, workers
+from benchmarks.harness import measure, records, route, source, workers
 from benchmarks.harness.contenders import installed
 from benchmarks.harness.records import Record, Records, Setting, Task
 from benchmarks.report import pages, published, tables
@@ -33,7 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--case", nargs="+", choices=cases, default=[], metavar="CASE", help=", ".join(cases))
     add("--dtype", nargs="+", choices=measure.TOLERANCES, help="bfloat16 by default")
-    add("--capability", help="take the route of another card, such as 8.0")
+    add("--capability", help="take the routes of another card, such as 7.5")
+    add("--route", choices=route.NAMES, help="take this route; a case that cannot, fails")
     add("--all", action="store_true", help="what the docs publish, of any --op, --case and --dtype")
     add("--no-peers", action="store_true", help="time jaxdeform alone")
     add("--kernels", action="store_true", help="print each of our kernels' time")
@@ -50,18 +51,22 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         raise ValueError("--jobs and --timeout must be positive")
     if arguments.capability and not re.fullmatch(r"\d+\.\d", arguments.capability):
         raise ValueError(f"--capability must look like 8.0, but it is {arguments.capability}")
-    if arguments.all and (arguments.capability or arguments.no_peers):
-        raise ValueError("--all takes the place of --capability and --no-peers")
+    if arguments.all and (arguments.capability or arguments.route or arguments.no_peers):
+        raise ValueError("--all takes the place of --capability, --route and --no-peers")
     named = arguments.op or (catalog.CASES if arguments.all or arguments.case else ["summary"])
     if arguments.case and not arguments.op and not arguments.all:
-        named = [op for op in named if op not in ("between", *catalog.VARIATIONS)]
+        named = [
+            op
+            for op in named
+            if op not in ("between", "routes", "first_steps", *catalog.VARIATIONS)
+        ]
     ops = [op for name in named for op in (catalog.EACH_OP if name == "summary" else [name])]
     if arguments.all:
         dtypes = arguments.dtype or catalog.DTYPES
         plan = {t: p for t, p in catalog.PUBLISHED.items() if t.op in ops and t.dtype in dtypes}
     else:
         plan = {
-            Task(op, case, dtype, arguments.capability): not arguments.no_peers
+            Task(op, case, dtype, arguments.capability, arguments.route): not arguments.no_peers
             for dtype in arguments.dtype or ["bfloat16"]
             for op in ops
             for case in catalog.CASES[op]

@@ -24,7 +24,6 @@ from benchmarks.harness.contenders import (
     Contender,
     Jax,
     Problem,
-    Torch,
     compiled,
     installed,
     with_backward,
@@ -48,8 +47,8 @@ def with_smaller_batch(case: Any) -> Any:
 
 def measure_case(case: Any) -> dict[str, Result]:
     problem = with_smaller_batch(case).problem("float32")
-    peers = {name: peer for name, peer in problem.others.items() if isinstance(peer, Torch)}
-    peers.pop("deformops", None)  # which has only GPU kernels
+    # The other libraries have only GPU kernels.
+    peers = {name: peer for name, peer in problem.others.items() if name.startswith("torch")}
     contenders: dict[str, Contender] = {OURS: Jax("ours", _default(problem)), **peers}
     shapes = measure.shapes_of(problem)
     with ThreadPoolExecutor(1) as pool:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from benchmarks.cases import (
     deform_conv,
     depthwise_conv,
+    first_steps,
     memory_bound,
     roi_align,
+    routes,
     sampling,
     shapes,
     steps,
@@ -26,7 +28,10 @@ EACH_OP: dict[str, dict[str, Any]] = {
     "warp": sampling.FLOWS,
     "roi_align": roi_align.CASES,
     "depthwise_conv": (
-        depthwise_conv.WINDOWS_TO_7 | depthwise_conv.LARGE_WINDOWS | depthwise_conv.CAUSAL
+        depthwise_conv.WINDOWS_TO_7
+        | depthwise_conv.LARGE_WINDOWS
+        | depthwise_conv.CAUSAL
+        | depthwise_conv.PACKED
     ),
     "normalize": memory_bound.NORMALIZE,
     "upsample_nearest": memory_bound.UPSAMPLE,
@@ -38,6 +43,8 @@ CASES: dict[str, dict[str, Any]] = {
     **EACH_OP,
     "between": memory_bound.BETWEEN,
     "shapes": shapes.CASES,
+    "routes": routes.CASES,
+    "first_steps": first_steps.CASES,
     **VARIATIONS,
 }
 DTYPES = "bfloat16", "float32"
@@ -75,11 +82,15 @@ DEPTHWISE = [
     Group("depthwise_conv", depthwise_conv.WINDOWS_TO_7, "windows to 7"),
     Group("depthwise_conv", depthwise_conv.LARGE_WINDOWS, "large windows"),
     Group("depthwise_conv", depthwise_conv.CAUSAL, "causal with SiLU"),
+    Group("depthwise_conv", depthwise_conv.PACKED, "packed sequences"),
 ]
 HEADLINE = [*CONVOLUTIONS, *SAMPLING, POOLING, *DEPTHWISE]
 MEMORY_BOUND = [Group(op, EACH_OP[op]) for op in ("normalize", "upsample_nearest", "block_expand")]
 GROUPS = [*HEADLINE, *MEMORY_BOUND]
 OTHER_CARDS = Group("deform_conv", deform_conv.LARGE_BATCHES, "other cards' route", "8.0")
+AS_A_T4 = [group._replace(capability="7.5") for group in HEADLINE]
+ROUTES = Group("routes", routes.CASES)
+FIRST_STEPS = Group("first_steps", first_steps.CASES)
 OFFSETS = Group("offsets", stress.OFFSETS)
 BOXES = Group("boxes", stress.BOXES)
 BETWEEN = Group("between", memory_bound.BETWEEN)
@@ -116,8 +127,9 @@ _FLAX_STEPS = [task for task in STEPS if isinstance(steps.CASES[task.case], step
 PUBLISHED: dict[Task, bool] = {
     **dict.fromkeys([*_FLAX_STEPS, *tasks_of(HEADLINE), *STEPS], True),
     **dict.fromkeys(tasks_of(HEADLINE, ["float32"]) + tasks_of(MEMORY_BOUND), True),
-    **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS]), False),
+    **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS, ROUTES]), False),
     **dict.fromkeys(tasks_of(MEMORY_BOUND, ["float32"]) + tasks_of([BETWEEN, ODD_SHAPES]), True),
+    **dict.fromkeys(tasks_of(AS_A_T4, DTYPES) + tasks_of([FIRST_STEPS]), False),
 }
 
 
@@ -133,5 +145,5 @@ def package(case: str) -> str:
 
 def measure(job: tuple[Task, bool], alone: Alone) -> dict[str, Result]:
     task, peers = job
-    run = Run(task.dtype, route.kernels(task.capability), peers, alone)
+    run = Run(task.dtype, route.implementation(task.capability, task.route), peers, alone)
     return CASES[task.op][task.case].measure(run)

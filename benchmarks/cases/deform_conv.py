@@ -14,6 +14,7 @@ from benchmarks.harness.contenders import (
     Contender,
     Jax,
     Problem,
+    Torch,
     installed,
     with_torch_positions,
 )
@@ -37,6 +38,11 @@ class Case(OpCase):
         others: dict[str, Contender] = {"jax.numpy": Jax("peer", jax_numpy)}
         if installed("torchvision"):
             others["torchvision"] = with_torch_positions(self.torchvision, _for_torchvision, dtype)
+        if installed("deformops"):  # which sums the gradients in the image's dtype
+            narrow = dtype != "float32"
+            others["deformops"] = Torch(
+                self.deformops, self.for_deformops, False, check_in_float32=narrow
+            )
         if dtype != "float32":
             others["ordinary convolution"] = Jax("limit", self.ordinary)
         return Problem(functools.partial(self.inputs, dtype), op, others)
@@ -56,6 +62,18 @@ class Case(OpCase):
         from torchvision.ops import deform_conv2d
 
         return deform_conv2d(x, offset, kernel, None, self.stride, self.size // 2, mask=mask)
+
+    def for_deformops(self, x: Any, offset: Any, kernel: Any, mask: Any) -> list[Any]:
+        taps = *mask.shape[:3], self.offset_groups, self.size**2
+        kernel = kernel.permute(3, 2, 0, 1).contiguous()
+        return [x, offset.reshape(*taps, 2), kernel, mask.reshape(taps)]
+
+    def deformops(self, x: Any, offset: Any, kernel: Any, mask: Any) -> Any:
+        from deformops.registry import conv
+
+        window = {"stride": (self.stride,) * 2, "padding": (self.size // 2,) * 2}
+        groups = {"groups": self.groups, "offset_groups": self.offset_groups}
+        return conv(x, offset, kernel, mask=mask, **window, **groups)
 
     def ordinary(self, x: Array, kernel: Array, **_: Array) -> Array:
         return lax.conv_general_dilated(

@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import jaxdeform as jd
 from benchmarks.cases.inputs import along_last, normal
 from benchmarks.harness.contenders import Arrays, Contender, Jax, Problem, Torch, installed
 from benchmarks.harness.measure import OpCase
+from benchmarks.harness.records import OUR_XLA
 from benchmarks.harness.torch_runtime import channels_first, channels_last
 
 # XLA's autotuner runs every cuDNN engine to its end, which takes minutes on larger windows, and on
@@ -42,7 +44,7 @@ class Case(OpCase):
     def problem(self, dtype: str) -> Problem:
         # Our definition is XLA's convolution in exact float32, so the one below is never slower.
         definition = functools.partial(self.op, implementation="xla")
-        others: dict[str, Contender] = {"our XLA": Jax("peer", definition, "never")}
+        others: dict[str, Contender] = {OUR_XLA: Jax("peer", definition, "never")}
         ordinary = self.dilation == 1 and self.rank == 2
         if ordinary:
             tuned = self.size <= _LARGEST_AUTOTUNED
@@ -57,6 +59,8 @@ class Case(OpCase):
             others["torch"] = Torch(self.torch, functools.partial(_for_torch, channels_first))
             arrange = functools.partial(_for_torch, channels_last)
             others["torch, channels last"] = Torch(self.torch, arrange)
+        if self.causal_silu and _has_fla():
+            others["fla-core"] = Torch(_fla, _for_fla, channels_first=False)
         return Problem(functools.partial(self.inputs, dtype), self.op, others, backward_moves=2)
 
     def inputs(self, dtype: str) -> Arrays:
@@ -125,6 +129,85 @@ def _for_torch(layout: Any, x: Any, kernel: Any) -> list[Any]:
     return [layout(x), layout(kernel.movedim(-1, 0).contiguous())]
 
 
+@dataclasses.dataclass
+class Packed(OpCase):
+    """Mamba's convolution, on rows that hold sequences of about `length` tokens."""
+
+    x: tuple[int, int, int]
+    size: int
+    length: int
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        starts = np.random.default_rng(0).random(self.x[:2]) < 1 / self.length
+        return starts.cumsum(1)
+
+    def problem(self, dtype: str) -> Problem:
+        def inputs() -> Arrays:
+            # The harness takes floats. A row's few ids are exact in any.
+            return {
+                **Case(self.x, self.size).inputs(dtype),
+                "segment_ids": jnp.asarray(self.ids, dtype),
+            }
+
+        others: dict[str, Contender] = {
+            "jax.numpy": Jax("peer", functools.partial(self.jax_numpy, "float32"))
+        }
+        if dtype != "float32":
+            others["jax.numpy, 16-bit"] = Jax("peer", functools.partial(self.jax_numpy, dtype))
+        if _has_fla():
+            others["fla-core"] = Torch(self.fla, lambda x, kernel, **_: _for_fla(x, kernel), False)
+        return Problem(inputs, self.op, others, backward_moves=2)
+
+    def op(self, x: Array, kernel: Array, segment_ids: Array, implementation: Any) -> Array:
+        ids = segment_ids.astype(jnp.int32)
+        return jd.depthwise_conv(
+            x,
+            kernel,
+            padding="CAUSAL",
+            activation="silu",
+            segment_ids=ids,
+            implementation=implementation,
+        )
+
+    def jax_numpy(self, sums: str, x: Array, kernel: Array, segment_ids: Array) -> Array:
+        def earlier(array: Array, steps: int) -> Array:
+            return jnp.pad(array, [(0, 0), (steps, 0), (0, 0)])[:, : self.x[1]]
+
+        ids, wide = segment_ids[..., None], x.astype(sums)
+        terms = [
+            jnp.where(earlier(ids, lag) == ids, earlier(wide, lag), 0)
+            * along_last(tap[0], x).astype(sums)
+            for lag, tap in enumerate(kernel[::-1])
+        ]
+        return jax.nn.silu(sum(terms[1:], terms[0])).astype(x.dtype)
+
+    @functools.cached_property
+    def cu_seqlens(self) -> Any:
+        import torch
+
+        starts = np.flatnonzero(np.diff(self.ids, prepend=-1))
+        return torch.tensor([*starts, self.ids.size], device="cuda")
+
+    def fla(self, x: Any, kernel: Any) -> Any:
+        """It takes the batch as one row."""
+        return _fla(x.flatten(0, 1)[None], kernel, self.cu_seqlens).reshape(x.shape)
+
+
+def _has_fla() -> bool:
+    return installed("fla-core") and jax.default_backend() == "gpu"
+
+
+def _for_fla(x: Any, kernel: Any) -> list[Any]:
+    return [x, kernel[:, 0].T.contiguous()]
+
+
+def _fla(x: Any, kernel: Any, cu_seqlens: Any = None) -> Any:
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    return causal_conv1d(x, kernel, activation="silu", cu_seqlens=cu_seqlens)[0]
+
+
 WINDOWS_TO_7 = {
     "mobilenet-3": Case((128, 56, 56, 144), 3),
     "mobilenet-3-down": Case((128, 112, 112, 96), 3, stride=2),
@@ -139,3 +222,4 @@ LARGE_WINDOWS = {
     "unireplknet-13": Case((128, 28, 28, 192), 13),
 }
 CAUSAL = {"causal-4-silu": Case((8, 4096, 4096), 4, causal_silu=True)}
+PACKED = {"packed-4-silu": Packed((8, 4096, 4096), 4, length=700)}

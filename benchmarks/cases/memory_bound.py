@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +22,14 @@ class Case(OpCase):
     ways: list[Callable[[Array], Array]]  # to write it in `jax.numpy`
     backward_moves: int = 1
 
-    def problem(self, dtype: str) -> Problem:
-        peers: dict[str, Contender] = {
-            f"jax.numpy, {getattr(way, 'func', way).__name__.replace('_', ' ')}": Jax("peer", way)
+    def named(self) -> dict[str, Callable[[Array], Array]]:
+        return {
+            f"jax.numpy, {getattr(way, 'func', way).__name__.replace('_', ' ')}": way
             for way in self.ways
         }
+
+    def problem(self, dtype: str) -> Problem:
+        peers: dict[str, Contender] = {name: Jax("peer", way) for name, way in self.named().items()}
         return Problem(
             lambda: {"x": normal(0, self.x, dtype)},
             self.op,
@@ -43,10 +45,12 @@ class Between(OpCase):
     case: Case
 
     def problem(self, dtype: str) -> Problem:
-        def op(x: Array, **options: Any) -> Array:
-            return jnp.square(self.case.op(jax.nn.relu(x), **options))
+        def between(function: Callable[..., Array]) -> Callable[..., Array]:
+            return lambda x, **options: jnp.square(function(jax.nn.relu(x), **options))
 
-        return Problem(self.case.problem(dtype).inputs, op, {})
+        ways = self.case.named().items()
+        peers: dict[str, Contender] = {name: Jax("peer", between(way)) for name, way in ways}
+        return Problem(self.case.problem(dtype).inputs, between(self.case.op), peers)
 
 
 def rsqrt(x: Array) -> Array:

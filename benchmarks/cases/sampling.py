@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -90,6 +92,9 @@ class Attention(OpCase):
 
     def problem(self, dtype: str) -> Problem:
         others = _deformops(self.deformops, self.for_deformops, dtype)
+        if others and jax.default_backend() == "gpu":
+            cuda = functools.partial(self.deformops, cuda=True)
+            others["deformops, CUDA"] = _deformops(cuda, self.for_deformops, dtype)["deformops"]
         jax_numpy = functools.partial(plain.deform_attention, levels=self.levels)
         others["jax.numpy"] = Jax("peer", jax_numpy)
         op = functools.partial(jd.deform_attention, level_shapes=self.levels)
@@ -113,10 +118,13 @@ class Attention(OpCase):
     def for_deformops(self, value: Any, locations: Any, weights: Any) -> list[Any]:
         return [value, locations, weights.flatten(3)]
 
-    def deformops(self, value: Any, locations: Any, weights: Any) -> Any:
-        from deformops.registry import msda
+    def deformops(self, value: Any, locations: Any, weights: Any, cuda: bool = False) -> Any:
+        """By default it takes its Triton kernels. It builds the CUDA ones once, in its cache."""
+        from deformops.registry import Backend, msda
 
-        return msda(value, *level_tensors(self.levels), locations, weights)
+        os.environ.setdefault("DEFORMOPS_COMPILE", "1")
+        backend = Backend.CUDA if cuda else None
+        return msda(value, *level_tensors(self.levels), locations, weights, backend=backend)
 
 
 @functools.cache
@@ -138,6 +146,7 @@ class Warp(OpCase):
         others: dict[str, Contender] = {}
         if self.mode == "bilinear":
             others["jax.numpy"] = Jax("peer", self.jax_numpy)
+            others["jax.scipy"] = Jax("peer", self.jax_scipy)
         if installed("torch"):
             others["torch"] = self.in_layout(torch_runtime.channels_first, dtype)
             others["torch, channels last"] = self.in_layout(torch_runtime.channels_last, dtype)
@@ -158,6 +167,10 @@ class Warp(OpCase):
         samples = plain.interpolate(x[..., None, :], (0,) * grid.shape[-1], positions, 1)
         return samples.astype(x.dtype).reshape(x.shape)
 
+    def jax_scipy(self, x: Array, grid: Array) -> Array:
+        size = along_last(x.shape[-2:0:-1], grid)
+        return _map_coordinates(x, grid * (size / 2) + (size - 1) / 2)
+
     def in_layout(self, layout: Any, dtype: str) -> Torch:
         return with_torch_positions(self.torch, lambda x, grid: [layout(x), grid], dtype)
 
@@ -175,6 +188,7 @@ class Flow(OpCase):
 
     def problem(self, dtype: str) -> Problem:
         others: dict[str, Contender] = {"jax.numpy": Jax("peer", self.jax_numpy)}
+        others["jax.scipy"] = Jax("peer", self.jax_scipy)
         return Problem(functools.partial(self.inputs, dtype), jd.warp, others)
 
     def inputs(self, dtype: str) -> Arrays:
@@ -186,6 +200,16 @@ class Flow(OpCase):
         positions = (flow + pixels(x.shape[1:-1])[None])[..., None, None, ::-1]
         samples = plain.interpolate(x[..., None, :], (0,) * flow.shape[-1], positions, 1)
         return samples.astype(x.dtype).reshape(x.shape)
+
+    def jax_scipy(self, x: Array, flow: Array) -> Array:
+        return _map_coordinates(x, flow + pixels(x.shape[1:-1])[None])
+
+
+def _map_coordinates(x: Array, positions: Array) -> Array:
+    """For each image and channel, at (x, y) in pixels. Its gradient is summed in float32."""
+    one = functools.partial(jax.scipy.ndimage.map_coordinates, order=1)
+    every = jax.vmap(jax.vmap(one, (-1, None), -1))
+    return every(x.astype(jnp.float32), jnp.unstack(positions, axis=-1)[::-1]).astype(x.dtype)
 
 
 PYRAMID = ((100, 167), (50, 84), (25, 42), (13, 21))

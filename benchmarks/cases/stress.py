@@ -18,20 +18,25 @@ class Variations:
     cases: dict[str, OpCase]
 
     def measure(self, run: Run) -> dict[str, Result]:
-        contests: dict[str, Contest] = {}  # variations of the same shapes share their programs
-        trials, results, passes = {}, {}, {}
-        with ThreadPoolExecutor() as pool:
-            for name, case in self.cases.items():
-                problem = case.problem(run.dtype)
-                if (shapes := str(shapes_of(problem))) not in contests:
-                    contests[shapes] = Contest(problem, dataclasses.replace(run, peers=False), pool)
-                trials[name] = contests[shapes], drawing(problem, pool)
-        with run.alone():
-            for name, (contest, draw) in trials.items():
-                its_results, its_passes = contest.check(draw())
-                results[name], passes[name] = its_results[OURS], its_passes[OURS]
-            timing.fill_in(results, passes)
-        return results
+        return measure_each({name: (case, run) for name, case in self.cases.items()})
+
+
+def measure_each(variations: dict[str, tuple[OpCase, Run]]) -> dict[str, Result]:
+    """Ours alone, in one turn. Variations of the same shapes and kernels share their programs."""
+    contests: dict[str, Contest] = {}
+    trials, results, passes = {}, {}, {}
+    with ThreadPoolExecutor() as pool:
+        for name, (case, run) in variations.items():
+            problem = case.problem(run.dtype)
+            if (key := str((shapes_of(problem), run.kernels))) not in contests:
+                contests[key] = Contest(problem, dataclasses.replace(run, peers=False), pool)
+            trials[name] = contests[key], drawing(problem, pool)
+    with run.alone():
+        for name, (contest, draw) in trials.items():
+            its_results, its_passes = contest.check(draw())
+            results[name], passes[name] = its_results[OURS], its_passes[OURS]
+        timing.fill_in(results, passes)
+    return results
 
 
 _USUAL: dict[str, Any] = {

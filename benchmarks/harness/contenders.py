@@ -25,7 +25,7 @@ Arrays = Mapping[str, Any]
 # From the arrays: what to check, and the passes to time.
 Ready = Callable[[Arrays], tuple[list[Arrays], list[Pass]]]
 
-_CONSTANT = {"boxes"}  # inputs that get no gradient, as in training
+_CONSTANT = {"boxes", "segment_ids"}  # inputs that get no gradient, as in training
 
 # Threads compile side by side, but take turns in Python's part of it.
 _tracing = threading.Lock()
@@ -61,7 +61,7 @@ def _inputs(arrays: Arrays) -> dict[str, Any]:
 
 
 def installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+    return importlib.util.find_spec(package.removesuffix("-core")) is not None  # fla-core is `fla`
 
 
 @dataclasses.dataclass

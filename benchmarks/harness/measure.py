@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.cases.inputs import normal
-from benchmarks.harness import timing
+from benchmarks.harness import route, timing
 from benchmarks.harness.contenders import (
     Arrays,
     Contender,
@@ -25,8 +25,9 @@ from benchmarks.harness.contenders import (
     with_backward,
     without_constants,
 )
-from benchmarks.harness.records import OURS, Result
+from benchmarks.harness.records import OUR_KERNELS, OUR_XLA, OURS, Result
 from benchmarks.harness.workers import Alone
+from jaxdeform._runtime.op import Kernels
 
 # Against the XLA definition in exact float32. float32 contenders multiply in TF32.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3}
@@ -38,7 +39,7 @@ class Run:
     """How a case is to be measured."""
 
     dtype: str
-    kernels: Any  # our contenders' `implementation`
+    kernels: Kernels | None  # our contenders' `implementation`
     peers: bool
     alone: Alone
 
@@ -139,10 +140,17 @@ def is_out_of_memory(message: str) -> bool:
 
 
 def _contenders(problem: Problem, run: Run) -> dict[str, Contender]:
-    ours = functools.partial(problem.op, implementation=run.kernels)
-    contenders: dict[str, Contender] = {OURS: Jax("ours", ours)}
+    def ours(implementation: Any) -> Callable[..., Array]:
+        return functools.partial(problem.op, implementation=implementation)
+
+    taken = route.taken(ours(run.kernels), jax.eval_shape(problem.inputs))
+    if (forced := getattr(run.kernels, "route", None)) and forced not in (taken or ()):
+        raise ValueError(f"This case cannot go by {forced}. It takes {taken}.")
+    contenders: dict[str, Contender] = {OURS: Jax("ours", ours(run.kernels))}
+    if taken is None and run.kernels is None:
+        contenders[OUR_KERNELS] = Jax("ours", ours("pallas"))
     if run.peers:
-        contenders["our XLA"] = Jax("peer", functools.partial(problem.op, implementation="xla"))
+        contenders[OUR_XLA] = Jax("peer", ours("xla"))
         contenders |= problem.others
     return contenders
 

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 # A peer is to be beaten. A limit computes something cheaper, so its result is not checked.
 Role = Literal["ours", "peer", "limit"]
-OURS = "jaxdeform"
+OURS = "jaxdeform"  # the default call
+OUR_KERNELS = "our kernels"  # beside it, where that takes XLA
+OUR_XLA = "our XLA"
 WHOLE_BATCH = "jaxdeform, whole batch"  # on a CPU, where only its scratch is found
 
 
@@ -19,10 +21,12 @@ class Task(NamedTuple):
     case: str
     dtype: str
     capability: str | None = None
+    route: str | None = None
 
     def __str__(self) -> str:
-        route = f" as {self.capability}" if self.capability else ""
-        return f"{self.op} {self.case} {self.dtype}{route}"
+        card = f" as {self.capability}" if self.capability else ""
+        route = f" by {self.route}" if self.route else ""
+        return f"{self.op} {self.case} {self.dtype}{card}{route}"
 
 
 @dataclasses.dataclass
@@ -70,7 +74,7 @@ class Record:
     def parse(cls, line: str) -> "Record":
         fields = json.loads(line)
         return cls(
-            Task(*(fields[name] for name in Task._fields)),
+            Task(*map(fields.get, Task._fields)),
             fields["with_peers"],
             Setting(*(fields[field.name] for field in dataclasses.fields(Setting))),
             {name: Result(**result) for name, result in fields["results"].items()},

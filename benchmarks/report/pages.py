@@ -8,7 +8,7 @@ import sys
 from benchmarks.cases import catalog
 from benchmarks.cases.catalog import DTYPES, tasks_of
 from benchmarks.harness import records
-from benchmarks.harness.records import Records
+from benchmarks.harness.records import OUR_KERNELS, Records
 from benchmarks.report import chart, published, tables
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -46,7 +46,7 @@ def _tables(figures: Records) -> dict[str, str]:
     ]
     contested = [
         *tasks_of(catalog.GROUPS, DTYPES),
-        *tasks_of([catalog.ODD_SHAPES, catalog.OTHER_CARDS]),
+        *tasks_of([catalog.ODD_SHAPES, catalog.OTHER_CARDS, catalog.BETWEEN]),
     ]
     return {
         "setting": tables.settings(figures),
@@ -60,11 +60,17 @@ def _tables(figures: Records) -> dict[str, str]:
         "roi_align": tables.cases(figures, [catalog.POOLING]),
         "boxes": tables.variations(figures, tasks_of([catalog.BOXES])),
         "depthwise_conv": tables.cases(figures, catalog.DEPTHWISE, "copy floor"),
-        **{g.op: tables.cases(figures, [g], "copy floor") for g in catalog.MEMORY_BOUND},
-        "between": tables.speed_ups(figures, catalog.BETWEEN),
+        **{
+            g.op: tables.cases(figures, [g], OUR_KERNELS, "copy floor")
+            for g in catalog.MEMORY_BOUND
+        },
+        "between": tables.between(figures),
         "small": tables.both_clocks(figures, small),
         "offsets": tables.variations(figures, tasks_of([catalog.OFFSETS])),
         "other cards": tables.speed_ups(figures, catalog.OTHER_CARDS),
+        "t4": tables.over_xla(figures, catalog.AS_A_T4),
+        "routes": tables.routes(figures, tasks_of([catalog.ROUTES])),
+        "first steps": tables.first_steps(figures, tasks_of([catalog.FIRST_STEPS])),
         "cpu": tables.on_cpu(published.read_on_cpu(), catalog.ON_CPU),
     }
 

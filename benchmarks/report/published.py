@@ -11,7 +11,7 @@ FOLDER = pathlib.Path(__file__).parents[1] / "results"
 # Peers that the benchmark cannot run. Each line's `source` says where its figures came from.
 SEPARATE_RUNS = FOLDER / "separate_runs.jsonl"
 ON_CPU = FOLDER / "cpu.jsonl"
-PEER_PACKAGES = "torch", "torchvision", "deformops"
+PEER_PACKAGES = "torch", "torchvision", "deformops", "fla-core"
 
 
 def read() -> Records:

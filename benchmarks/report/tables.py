@@ -5,7 +5,15 @@ from operator import truediv
 
 from benchmarks.cases import catalog
 from benchmarks.cases.catalog import DTYPES, Group
-from benchmarks.harness.records import OURS, WHOLE_BATCH, Records, Result, Task
+from benchmarks.harness.records import (
+    OUR_KERNELS,
+    OUR_XLA,
+    OURS,
+    WHOLE_BATCH,
+    Records,
+    Result,
+    Task,
+)
 from benchmarks.report import speedups
 from benchmarks.report.speedups import Clock, compare
 
@@ -28,9 +36,8 @@ def groups(records: Records, shown: Iterable[Group]) -> str:
     return _markdown(rows)
 
 
-def cases(records: Records, shown: Sequence[Group], limit: str | None = None) -> str:
-    """Both dtypes side by side. `limit` names a contender to show beside ours, in bfloat16."""
-    limits = [limit] if limit else []
+def cases(records: Records, shown: Sequence[Group], *limits: str) -> str:
+    """Both dtypes side by side. `limits` name contenders to show beside ours, in bfloat16."""
     header = ["case", "bfloat16", *limits, "speed-up", "float32", "speed-up", "fastest peers"]
     rows = [header]
     for task in catalog.tasks_of(shown):
@@ -48,6 +55,54 @@ def speed_ups(records: Records, group: Group) -> str:
     rows = [["case", OURS, "speed-up"], *([t.case, *_time_and_ratio(records, t)] for t in tasks)]
     if mean := speedups.mean(records, tasks):
         rows.append(["geometric mean", "", _pair(mean, "**{:.2f}x**")])
+    return _markdown(rows)
+
+
+def between(records: Records) -> str:
+    rows = [["case", OURS, OUR_KERNELS, "speed-up", "fastest peers"]]
+    for task in catalog.BETWEEN.tasks("bfloat16"):
+        ours, ratios = _time_and_ratio(records, task)
+        kernels, peers = _times(records, task, OUR_KERNELS), "; ".join(_winners(records, [task]))
+        rows.append([task.case, ours, kernels, ratios, peers])
+    return _markdown(rows)
+
+
+def over_xla(records: Records, shown: Iterable[Group]) -> str:
+    """Each group's mean speed-up over our XLA definition, and the least of any case and pass."""
+    rows = [["op", *DTYPES, "least"]]
+    for group in shown:
+        means = [speedups.mean(records, group.tasks(dtype), OUR_XLA) for dtype in DTYPES]
+        found = (compare(records, task, only=OUR_XLA) for task in catalog.tasks_of([group], DTYPES))
+        least = min((min(c.ratios) for c in found if c), default=None)
+        cells = [_pair(mean, "{:.2f}x") if mean else ABSENT for mean in means]
+        rows.append([str(group), *cells, f"{least:.2f}x" if least else ""])
+    return _markdown(rows)
+
+
+def routes(records: Records, tasks: Iterable[Task]) -> str:
+    """A case's first route is its default, and the others are given as multiples of its time."""
+    rows = [["case", "default route", "time", "other routes"]]
+    for task in tasks:
+        if task not in records:
+            rows.append([task.case, ABSENT, "", ""])
+            continue
+        (name, default), *others = records[task].results.items()
+        ratios = (
+            f"{other} {_pair(map(truediv, result.device_us, default.device_us), '{:.2f}x')}"
+            for other, result in others
+        )
+        rows.append([task.case, name, _pair(default.device_us), "; ".join(ratios)])
+    return _markdown(rows)
+
+
+def first_steps(records: Records, tasks: Iterable[Task]) -> str:
+    rows = [["model", "layers", "tracing and lowering", "first step, cold", "with the cache"]]
+    for task in tasks:
+        if task not in records:
+            rows.append([_MODELS[task.case], ABSENT, "", "", ""])
+            continue
+        for name, result in records[task].results.items():
+            rows.append([_MODELS[task.case], name, *(f"{us / 1e6:.1f} s" for us in result.wall_us)])
     return _markdown(rows)
 
 
@@ -155,8 +210,10 @@ def everything(records: Records, kernels: bool) -> str:
     parts = []
     for kind in dict.fromkeys(task._replace(case="") for task in records if task.op != "steps"):
         tasks = [task for task in records if task._replace(case="") == kind]
-        layout = variations if kind.op in catalog.VARIATIONS else _contenders
-        parts += [f"{' '.join(str(kind).split())}, microseconds", layout(records, tasks)]
+        layouts = {"routes": routes, "first_steps": first_steps}
+        layout = variations if kind.op in catalog.VARIATIONS else layouts.get(kind.op, _contenders)
+        unit = ", microseconds" * (kind.op != "first_steps")
+        parts += [" ".join(str(kind).split()) + unit, layout(records, tasks)]
         if kernels:
             parts += [_kernels(task, records[task].results) for task in tasks]
     if any(task.op == "steps" for task in records):

@@ -1,11 +1,13 @@
-"""The scratch of the XLA path's gradient on a card that has no kernels."""
+"""The scratch and the kernels of the XLA path on a GPU."""
 
 import functools
 import math
 import re
 
+import jax
 import pytest
 
+import jaxdeform as jd
 from tests.compile.cards import on_card
 from tests.support.scratch import CALLS, box_head, scratch_and_arrays
 
@@ -34,3 +36,10 @@ def test_a_step_of_roi_align_is_a_few_kernels_that_add_in_place():
             (with_channels,) = [kernel for kernel, result in kernels if ",256]" in result]
             assert "scatter" in with_channels
             assert len(kernels) < halvings + 15  # JAX 0.12 gives each halving of the search its own
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_normalize_is_one_kernel_with_its_neighbours(dtype):
+    x = on_card("A100", jax.ShapeDtypeStruct((4096, 256), dtype))
+    text = jax.jit(lambda x: jd.normalize(jax.nn.relu(x)) ** 2).lower(x).compile().as_text()
+    assert text.split("ENTRY")[1].count(" fusion(") == 1

@@ -13,16 +13,20 @@ from flax.traverse_util import flatten_dict
 from benchmarks.cases import (
     deform_conv,
     depthwise_conv,
+    first_steps,
     memory_bound,
     models,
     roi_align,
+    routes,
     sampling,
     steps,
     stress,
 )
-from benchmarks.harness import measure, timing, torch_runtime
+from benchmarks.harness import measure, route, timing, torch_runtime
 from benchmarks.harness.contenders import Jax, Torch, installed, with_backward
-from benchmarks.harness.records import OURS, Result
+from benchmarks.harness.records import OUR_KERNELS, OURS, Result
+from jaxdeform._runtime.device import H100
+from jaxdeform._runtime.op import Kernels
 from tests.support.harness import ON_GPU
 
 LEVELS = (6, 7), (3, 4)
@@ -40,6 +44,8 @@ CASES = {
     "dilated": depthwise_conv.Case((2, 7, 6, 4), 3, dilation=2),
     "15x15": depthwise_conv.Case((1, 9, 10, 2), 15),
     "causal": depthwise_conv.Case((2, 9, 4), 4, causal_silu=True),
+    "packed": depthwise_conv.Packed((2, 19, 4), 4, length=5),
+    "flow": sampling.Flow((2, 6, 7, 3)),
     "ocr": dataclasses.replace(memory_bound.BLOCKS["ocr"], x=(2, 8, 3, 4)),
     "between": memory_bound.Between(
         dataclasses.replace(memory_bound.BLOCKS["unfold-3"], x=(2, 4, 3, 2))
@@ -190,3 +196,39 @@ def test_torch_has_the_same_model(model, monkeypatch):
         for name, gradient in flatten_dict(gradients, sep="/").items():
             want = torch_models.in_torch_layout(name, gradient)
             assert (parameters[name].grad - want).norm() <= limit * want.norm(), name
+
+
+@pytest.mark.parametrize("name", routes.CASES)
+def test_a_route_s_case_takes_it_by_default_and_can_take_the_others(name):
+    problem, (default, *others) = (
+        routes.CASES[name].case.problem("bfloat16"),
+        routes.CASES[name].names,
+    )
+
+    def taken(forced):
+        function = functools.partial(problem.op, implementation=Kernels(H100, forced))
+        return route.taken(function, jax.eval_shape(problem.inputs))
+
+    assert default in taken(None)
+    assert all(other in taken(other) and default not in taken(other) for other in others)
+
+
+def test_every_route_is_timed():
+    assert {name for case in routes.CASES.values() for name in case.names} == set(route.NAMES)
+
+
+def test_a_route_that_a_case_cannot_take_ends_it():
+    run = measure.Run("float32", Kernels(route="bitsets"), False, contextlib.nullcontext)
+    with pytest.raises(ValueError, match="cannot go by bitsets"):
+        CASES["conv"].measure(run)
+
+
+def test_the_kernels_are_timed_beside_a_default_call_that_takes_xla(kernels):
+    run = measure.Run("float32", None, False, contextlib.nullcontext)
+    assert list(CASES["ocr"].measure(run))[:2] == [OURS, OUR_KERNELS]
+    assert OUR_KERNELS not in CASES["between"].measure(run)
+
+
+def test_the_wait_for_a_first_step_includes_its_lowering():
+    lowering, whole = first_steps.seconds(MODELS["encoder"], OURS, "float32")
+    assert 0 < lowering < whole

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import __main__ as command
 from benchmarks.cases import catalog
 from benchmarks.harness import records, source, workers
-from benchmarks.harness.records import OURS, Result, Setting, Task
+from benchmarks.harness.records import OUR_XLA, OURS, Result, Setting, Task
 from benchmarks.report import pages, published
 
 VERSIONS = dict.fromkeys(["jax", *published.PEER_PACKAGES], "1.0")
@@ -37,9 +37,15 @@ def stand_in(task, peers):
         torch = {"torch": result("peer", 30e3), "torch.compile": result("peer", 20e3)}
         return torch if catalog.package(task.case) else flax
     ours = dataclasses.replace(result("ours", 10, 20), kernels=[["gather", 20]])
+    if task.op == "first_steps":
+        return {OURS: Result("ours", wall_us=[2e6, 30e6, 4e6])}
+    if task.op == "routes":
+        first, *others = catalog.CASES[task.op][task.case].names
+        return {first: ours} | dict.fromkeys(others, result("ours", 10, 30))
     if task.op in catalog.VARIATIONS:
         return dict.fromkeys(catalog.CASES[task.op][task.case].cases, ours)
     others = {"one": result("peer", 20, 90), "two": result("peer", 30, 60)}
+    others |= {OUR_XLA: result("peer", 50, 120)}
     return {OURS: ours, **(others | {"floor": result("limit", 1, 1)} if peers else {})}
 
 
@@ -91,7 +97,8 @@ def test_each_pass_has_its_own_best_peer(machine, capsys):
     run("--op deform_conv --case edvr --kernels")
     printed = capsys.readouterr().out
     assert (
-        "| edvr | 10 / 20 | 20 / 90 | 30 / 60 | 1 / 1 | 2.00x / 3.00x | 2.00x / 3.00x |" in printed
+        "| edvr | 10 / 20 | 20 / 90 | 30 / 60 | 50 / 120 | 1 / 1 | 2.00x / 3.00x | 2.00x / 3.00x |"
+        in printed
     )
     assert "edvr: gather 20" in printed
 
@@ -106,6 +113,9 @@ def test_a_run_is_published_without_a_gpu(machine, monkeypatch):
     assert "| ConvNeXt-T | bfloat16 | 10.0 ms | 16.0 ms (1.60x) | 40.0 ms (4.00x) |" in readme
     assert "A card" in readme and "commit 123abcd" in page()
     assert "| not measured" not in readme + page() and "No measured case loses." in page()
+    assert "| `warp` | 5.00x / 6.00x | 5.00x / 6.00x | 5.00x |" in page()
+    assert "| rcnn-c3 | fused | 10 / 20 | columns 1.00x / 1.50x |" in page()
+    assert "| ResNet-50 with DCNv2 | jaxdeform | 2.0 s | 30.0 s | 4.0 s |" in page()
     assert "3.00x" in ElementTree.fromstring(page(pages.CHART)).itertext()
     assert all(path.read_text() == text for path, text in pages.generate().items())
 

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxdeform._mosaic import floats
 from jaxdeform._runtime.op import widen
+from jaxdeform._shapes.indexing import total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,24 +64,44 @@ class Norm:
 
 def normalize(options: Norm, x: Array) -> list[Array]:
     """Over all the axes of `x`."""
-    y, norm = _normalize(options, tuple(options.scales(x.dtype)), widen(x))
+    y, norm, _ = _normalize(options, tuple(options.scales(x.dtype)), True, widen(x))
     norm = norm if options.bp_norm else lax.stop_gradient(norm)
     return [y.astype(x.dtype), norm][: 1 + options.return_norm]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _normalize(options: Norm, scales: Sequence[float], x: Array) -> tuple[Array, Array]:
-    sums = [options.term(x, scale).sum(keepdims=True) for scale in scales]
-    scale, inverse = options.scale_and_inverse(scales, sums)
-    return x * scale * inverse, 1 / inverse / scale
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _normalize(options: Norm, scales: Sequence[float], alone: bool, x: Array) -> tuple[Array, ...]:
+    """The result, the norm, and `scale_and_inverse`'s inverse. `alone` is without derivatives.
+
+    On a GPU, XLA makes one kernel of a chain of reductions that each scale their own operand. So
+    huge numbers are then brought down in such a step, to a size beside which `epsilon` is nothing.
+    A derivative's use of the sums would break that chain, and there one pass finds all of them.
+    """
+    if alone and len(scales) == 2 and options.epsilon <= 1:
+        excess = abs(x).max(keepdims=True) * scales[1] ** 0.5
+        scale = 1 / jnp.minimum(jnp.maximum(excess, 1), 1 / scales[1])
+        y, norm, inverse = _normalize(options, scales[:1], alone, x * scale)
+        return y, norm / scale, inverse
+    scale, inverse = options.scale_and_inverse(scales, _sums(options, scales, x))
+    return x * scale * inverse, 1 / inverse / scale, inverse
+
+
+def _sums(options: Norm, scales: Sequence[float], x: Array) -> list[Array]:
+    return [options.term(x, scale).sum(keepdims=True) for scale in scales]
 
 
 @_normalize.defjvp
-def _tangents(options: Norm, scales: Sequence[float], primals: Any, tangents: Any) -> Any:
+def _tangents(options: Norm, scales: Sequence[float], _: bool, primals: Any, tangents: Any) -> Any:
     """Written out, since autodiff would square the norm, which may leave the range too."""
     (x,), (dx,) = primals, tangents
-    y, norm = _normalize(options, scales, x)
+    y, norm, inverse = _normalize(options, scales, False, x)
     direction = y if options.ord == 2 else jnp.sign(x)
     dnorm = jnp.sum(direction * dx, keepdims=True)
-    dy = dx - y * dnorm
-    return (y, norm), (dy if options.fix_gradient else dy / norm, dnorm)
+    divisor = 1 if options.fix_gradient else norm
+    if len(scales) > 2:  # whose third could overflow a product that is not chosen
+        along_y = y * (dnorm / divisor)
+    else:  # the same, in terms whose transposes are summed in the pass that finds the norm
+        chosen = options.choose(scales, _sums(options, scales, x), scales)
+        factor = inverse * (dnorm / divisor)
+        along_y = total(x * s * jnp.where(chosen == s, factor, 0) for s in scales)
+    return (y, norm, inverse), (dx / divisor - along_y, dnorm, -inverse * dnorm / norm)

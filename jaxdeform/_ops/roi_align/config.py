@@ -76,7 +76,7 @@ def merges_batch(adaptive: bool, table: Array, maps: Sequence[Array]) -> bool:
     The table numbers the maps in floats, and an int32 numbers their pixels.
     """
     pixels = [math.prod(x.shape[:-1]) for x in maps]
-    if not adaptive or any(map(is_symbolic_dim, pixels)):
+    if not adaptive or any(map(is_symbolic_dim, (*pixels, table.size))) or not table.size:
         return False
     sources = math.prod(maps[0].shape[:-3]) * len(maps)
     return math.prod(table.shape[:-3]) > 1 and sources <= 2**24 and max(pixels) < 2**31

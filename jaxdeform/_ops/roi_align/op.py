@@ -44,43 +44,12 @@ class PoolBins(Op):
         self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None
     ) -> list[Array]:
         """The definition, in steps of a size that suits the platform."""
-        table, *maps = operands
-        # Outside the checkpoint: XLA's CPU code copies what is reshaped on both sides of one.
-        samplers, pixels = _flatten(batch_axes, maps)
-
-        function: Any = functools.partial(self._in_steps, samplers, form)
-        if merges_batch(self.adaptive, table, maps):  # which would gather a sharded one
-            merged = functools.partial(self._merged, samplers, form)
-            function = functools.partial(by_device_count, one=merged, several=function)
-        return list(jax.checkpoint(function)(table, *pixels))
-
-    def _in_steps(
-        self, samplers: Sequence[MapSampler], form: AsIfLarge | None, table: Array, *pixels: Array
-    ) -> list[Array]:
-        """Each example takes as many steps as the one with the most samples."""
-
-        def in_steps(steps: Steps) -> Callable[..., Any]:
-            one = functools.partial(reference.pool, samplers, steps)
-            return self.over_batch(one, table.ndim - 3)
-
-        cpu, elsewhere = select_steps(table, pixels[0])
-        cpu = Steps(form.queries, form.on_cpu) if form else cpu
-        return [
-            lax.platform_dependent(table, *pixels, cpu=in_steps(cpu), default=in_steps(elsewhere))
-        ]
-
-    def _merged(
-        self, samplers: Sequence[MapSampler], form: AsIfLarge | None, table: Array, *pixels: Array
-    ) -> list[Array]:
-        """The batch as one example, which has all of its images and boxes."""
-        examples, (*_, bins, columns) = math.prod(table.shape[:-3]), table.shape
-        rows = table.reshape(examples, -1, columns)
-        first = lax.broadcasted_iota(rows.dtype, rows.shape, 0) * (samplers[0].images * self.levels)
-        rows += jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 2) == SOURCE, first, 0)
-        whole = [dataclasses.replace(s, images=examples * s.images) for s in samplers]
-        flat = [lax.collapse(x, 0, -1) for x in pixels]
-        (y,) = self._in_steps(whole, form, rows.reshape(-1, bins, columns), *flat)
-        return [y.reshape(*table.shape[:-1], y.shape[-1])]
+        in_steps = functools.partial(_in_steps, form)
+        if not merges_batch(self.adaptive, operands[0], operands[1:]):
+            return in_steps(*operands)
+        # Merging would gather a batch that is sharded.
+        merged = functools.partial(_merged, in_steps)
+        return list(by_device_count(*operands, one=merged, several=in_steps))
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         return select(operands[0], operands[1])
@@ -101,6 +70,35 @@ class PoolBins(Op):
         if any(wanted[1:]):
             dmaps = map_gradients(config.map_gradient, table, maps, wanted[1:], dy)
         return [dtable, *map(dmaps.get, range(self.levels))]
+
+
+def _in_steps(form: AsIfLarge | None, table: Array, *maps: Array) -> list[Array]:
+    """Each example takes as many steps as the one with the most samples."""
+    # Outside the checkpoint: XLA's CPU code copies what is reshaped on both sides of one.
+    samplers, pixels = _flatten(table.ndim - 3, maps)
+
+    def in_steps(steps: Steps) -> Callable[..., Any]:
+        function: Any = functools.partial(reference.pool, samplers, steps)
+        for _ in table.shape[:-3]:
+            function = jax.vmap(function)
+        return function
+
+    cpu, elsewhere = select_steps(table, maps[0])
+    cpu = Steps(form.queries, form.on_cpu) if form else cpu
+    either = functools.partial(
+        lax.platform_dependent, cpu=in_steps(cpu), default=in_steps(elsewhere)
+    )
+    return [jax.checkpoint(either)(table, *pixels)]
+
+
+def _merged(pool: Callable[..., list[Array]], table: Array, *maps: Array) -> list[Array]:
+    """Pools the batch as one example, which has all of its images and boxes."""
+    *batch, _, bins, columns = table.shape
+    rows = table.reshape(math.prod(batch), -1, columns)
+    first = lax.broadcasted_iota(rows.dtype, rows.shape, 0) * (maps[0].shape[-4] * len(maps))
+    rows += jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 2) == SOURCE, first, 0)
+    (y,) = pool(rows.reshape(-1, bins, columns), *(lax.collapse(x, 0, -3) for x in maps))
+    return [y.reshape(*table.shape[:-1], y.shape[-1])]
 
 
 def _flatten(batch_axes: int, maps: Sequence[Array]) -> tuple[list[MapSampler], list[Array]]:

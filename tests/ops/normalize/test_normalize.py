@@ -117,7 +117,8 @@ def test_sums_that_leave_the_range_of_float32(size, dtype, options, implementati
     function = functools.partial(jd.normalize, **options, implementation=implementation)
     y, gradients = with_gradients(function)({"x": x.astype(dtype)}, cotangent.astype(dtype))
     l1 = options.get("ord") == 1
-    assert_close(y, np.array([[3, -4]] * 2) / (7 if l1 else 5), LIMITS[dtype])
+    want = np.array([[3, -4]] * 2) / (7 if l1 else 5)
+    assert_close([y, function(x.astype(dtype))], [want, want], LIMITS[dtype])
     if size < 1e37:  # beyond, the gradient is too small for float32
         assert_close(
             wide(gradients["x"]) * [[size], [1]], np.array([[0.128, 0.096]] * 2), LIMITS[dtype]

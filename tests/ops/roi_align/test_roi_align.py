@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import importlib
+import math
 
 import hypothesis
 import jax
@@ -127,7 +128,7 @@ def test_any_geometry(data, implementation):
     size = st.tuples(st.integers(1, 12), st.integers(1, 12))
     geometries = st.builds(
         Pool,
-        st.lists(size, min_size=1, max_size=3).map(tuple),
+        st.lists(size, min_size=1, max_size=3).map(lambda s: tuple(sorted(s, key=math.prod)[::-1])),
         st.sampled_from([1.0, 1 / 16, 1 / 32]),
         st.tuples(st.integers(1, 7), st.integers(1, 6)),
         st.integers(1, 6),
