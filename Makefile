@@ -3,11 +3,18 @@ VENV ?= .venv
 COMPILER ?= .venv-compile
 # More requirements for the virtual environment, such as "jax==0.10.2 torchvision".
 WITH ?=
+# For `make test-compile`: whose ptxas, 12 or 13, and what it compiles for which cards. The cards
+# that get one program for each kernel have the L4's routes and instructions.
+TOOLKIT ?= 13
+EVERY_PROGRAM ?= T4 L4 H100
+EVERY_KERNEL ?= A100 RTX3090 B200 RTX5090
+MESHES ?= A100
 
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
 CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
 COMPILE = JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8
+MACHINE_CODE = tests/compile/test_machine_code.py
 
 .PHONY: test test-all test-compile test-notebooks test-porting notebooks docs pictures demo benchmark lint
 
@@ -19,12 +26,11 @@ test-all: $(VENV)/installed
 
 # XLA's GPU compiler and ptxas, without the rest of CUDA. They get an environment of their own,
 # since JAX would otherwise look for that rest whenever it starts. Only JAX 0.11 and later, so
-# Python 3.12 and later, compile for every card.
+# Python 3.12 and later, compile for every card. Each card needs a process of its own.
 test-compile: $(COMPILER)/installed
-	$(COMPILE) --card A100 tests/compile
-	$(COMPILE) --card L4 tests/compile/test_machine_code.py
-	$(COMPILE) --card H100 tests/compile/test_machine_code.py
-	$(COMPILE) --card B200 tests/compile/test_machine_code.py
+	for card in $(EVERY_PROGRAM); do $(COMPILE) --card $$card $(MACHINE_CODE) || exit; done
+	for card in $(EVERY_KERNEL); do $(COMPILE) --card $$card $(MACHINE_CODE) -m 'not thorough' || exit; done
+	for card in $(MESHES); do $(COMPILE) --card $$card tests/compile --ignore $(MACHINE_CODE) || exit; done
 
 test-notebooks: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet nbclient ipykernel
@@ -33,7 +39,7 @@ test-notebooks: $(VENV)/installed
 # Whole models beside their PyTorch originals. It downloads two from Hugging Face.
 test-porting: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --editable '.[torch]'
-	$(PYTEST) tests/convert/test_ported_models.py tests/convert/test_pretrained.py
+	$(PYTEST) tests/convert/test_ported_models.py tests/convert/test_ported_linen.py tests/convert/test_pretrained.py
 
 notebooks:
 	$(PYTHON) notebooks/refresh.py
@@ -71,7 +77,7 @@ $(VENV)/installed: pyproject.toml
 $(COMPILER)/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; assert sys.version_info >= (3, 12), "set PYTHON to 3.12 or later"'
 	$(PYTHON) -m venv $(COMPILER)
-	$(COMPILER)/bin/pip install --quiet --editable '.[test]' nvidia-cuda-nvcc
+	$(COMPILER)/bin/pip install --quiet --editable '.[test]' $(WITH) nvidia-cuda-nvcc$(if $(filter 12,$(TOOLKIT)),-cu12)
 	version=$$($(COMPILER)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-	$(COMPILER)/bin/pip install --quiet jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	$(COMPILER)/bin/pip install --quiet jax-cuda$(TOOLKIT)-plugin==$$version jax-cuda$(TOOLKIT)-pjrt==$$version
 	touch $@

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxdeform._mosaic import mma, registers, shared_memory, tiles, warp
 from jaxdeform._mosaic.products import Products, Sums
-from jaxdeform._mosaic.tiles import BAND, LINE, QUAD, ROWS, Tile
+from jaxdeform._mosaic.tiles import ATOM, LINE, QUAD, ROWS, Tile
 from jaxdeform._shapes.indexing import Index, split_index
 
 _SIDE = 32  # the float32s in a line
@@ -67,17 +67,17 @@ class Floats:
     def add(self, sums: Sums, a: Tile, b: Tile) -> Sums:
         shared_memory.barrier()
         (share, line), sums = self._place(), list(sums)
-        bands, works = ROWS // BAND // self.shares, share < self.shares
+        atoms, works = ROWS // ATOM // self.shares, share < self.shares
 
-        def load(tile: Tile, line: Index, band: int, k: int) -> list[Array]:
+        def load(tile: Tile, line: Index, atom: int, k: int) -> list[Array]:
             # The lanes of a quad take every second row, and so meet different banks.
-            index = tile.index(mma.column() + k, mma.row()) + tile.distance(share * bands, line)
-            vector = shared_memory.load(tile.ref, index, works, offset=tile.distance(band))
+            index = tile.index(mma.column() + k, mma.row()) + tile.distance(share * atoms, line)
+            vector = shared_memory.load(tile.ref, index, works, offset=tile.distance(atom))
             return [registers.pack([number]) for number in registers.unpack(vector)]
 
         # Four rows at a time, since eight would take operands from two vectors, and so moves.
-        for band, k in np.ndindex(bands, 2):
-            left, right = load(a, 0, band, k), load(b, line, band, k)
+        for atom, k in np.ndindex(atoms, 2):
+            left, right = load(a, 0, atom, k), load(b, line, atom, k)
             for m, n in np.ndindex(2, 4):
                 own = slice(8 * m + 2 * n, 8 * m + 2 * n + 2)
                 sums[own] = mma.multiply(sums[own], left[2 * m : 2 * m + 2], [right[n]])

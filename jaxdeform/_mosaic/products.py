@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from jaxdeform._mosaic import mma, registers, shared_memory, warp, wgmma
-from jaxdeform._mosaic.tiles import BAND, QUAD, ROWS, Tile
+from jaxdeform._mosaic.tiles import ATOM, QUAD, ROWS, Tile
 
 Sums = list[Array]
 
@@ -27,8 +27,8 @@ class Mma:
                 left = [f for k in (0, 2) for f in _load(a, row, QUAD * h + k + (lane >> 4))]
             else:
                 left = mma.in_order([_words(a[2 * h + r]) for r in (0, 1)])
-            for n in range(b.rows // BAND):
-                right = _load(b, lane & 7, QUAD * h + (lane >> 3), bands=n)
+            for n in range(b.rows // ATOM):
+                right = _load(b, lane & 7, QUAD * h + (lane >> 3), atoms=n)
                 for k in 0, 2:
                     own = slice(2 * n, 2 * n + 2)
                     sums[own] = mma.multiply(sums[own], left[2 * k : 2 * k + 4], right[k : k + 2])
@@ -37,11 +37,11 @@ class Mma:
     def multiply_transposed(self, sums: Sums, a: Tile, b: Tile) -> Sums:
         """sums + a.T @ b, in 16 bits."""
         lane, sums = warp.lane(), list(sums)
-        for band in range(0, ROWS // BAND, 2):
-            row, vector = (lane & 7) + (lane >> 4) * BAND, 2 * warp.index() + (lane >> 3 & 1)
-            left = _load(a, row, vector, band, transposed=True)
+        for atom in range(0, ROWS // ATOM, 2):
+            row, vector = (lane & 7) + (lane >> 4) * ATOM, 2 * warp.index() + (lane >> 3 & 1)
+            left = _load(a, row, vector, atom, transposed=True)
             for n in range(0, b.vectors, 2):
-                right = _load(b, lane & 15, n + (lane >> 4), band, transposed=True)
+                right = _load(b, lane & 15, n + (lane >> 4), atom, transposed=True)
                 for k in 0, 2:
                     own = slice(2 * n + k, 2 * n + k + 2)
                     sums[own] = mma.multiply(sums[own], left, right[k : k + 2])
@@ -78,9 +78,9 @@ Products = Mma | Wgmma
 
 
 def _load(
-    tile: Tile, row: Array, vector: Array, bands: int = 0, transposed: bool = False
+    tile: Tile, row: Array, vector: Array, atoms: int = 0, transposed: bool = False
 ) -> list[Array]:
-    return mma.load(tile.ref, tile.index(row, vector) + tile.distance(bands), 4, transposed)
+    return mma.load(tile.ref, tile.index(row, vector) + tile.distance(atoms), 4, transposed)
 
 
 def _words(fragment: Array) -> list[Array]:

@@ -53,13 +53,13 @@ def per_thread(
 
 
 class Access:
-    """One instruction's part of a thread's vector: as much as stays aligned, up to 16 bytes."""
+    """One instruction's piece of a thread's vector: as much as stays aligned, up to 16 bytes."""
 
-    def __init__(self, address: ir.Value, size: int, part: int, plane: int) -> None:
+    def __init__(self, address: ir.Value, size: int, piece: int, pitch: int) -> None:
         self.bits, self.words = min(8 * size, 32), max(size // 4, 1)
         self.suffix = f".v{self.words}.b32" if self.words > 1 else f".b{self.bits}"
-        self.address = utils.getelementptr(address, [part * plane * size], integer(8))
-        self._first = part * self.words
+        self.address = utils.getelementptr(address, [piece * pitch * size], integer(8))
+        self._first = piece * self.words
 
     @classmethod
     def all(
@@ -68,9 +68,9 @@ class Access:
         index: ir.Value,
         offset: int | ir.Value,
         register: ir.Type,
-        plane: int = 1,
+        pitch: int = 1,
     ) -> list["Access"]:
-        """A vector's parts are side by side, or each lies with the same part of a `plane` more."""
+        """A vector's pieces are side by side, or each is `pitch` pieces after the one before."""
         size = _bits(register) // 8
         each, address = math.gcd(size, VECTOR_BYTES), utils.memref_ptr(ref)
         for term in (index, offset) if isinstance(offset, int) else (offset, index):
@@ -78,9 +78,9 @@ class Access:
                 count = mgpu.c(term, integer(64))
             else:
                 count = arith.extsi(integer(64), elements(term)[0])
-            distance = arith.muli(count, mgpu.c(size if plane == 1 else each, integer(64)))
+            distance = arith.muli(count, mgpu.c(size if pitch == 1 else each, integer(64)))
             address = utils.getelementptr(address, [distance], integer(8))
-        return [cls(address, each, part, plane) for part in range(size // each)]
+        return [cls(address, each, piece, pitch) for piece in range(size // each)]
 
     def placeholders(self, first: int) -> str:
         """The words, as the assembly names them if the first is operand `first`."""

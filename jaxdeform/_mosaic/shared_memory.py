@@ -140,9 +140,9 @@ def _register(memory: ir.Value) -> ir.Type:
 
 
 def _accesses(memory: ir.Value, index: ir.Value, offset: int) -> list[ptx.Access]:
-    """Each piece of a vector is in a plane of its own, so neighbours meet different banks."""
-    plane = ir.MemRefType(memory.type).shape[0]
-    return ptx.Access.all(memory, index, offset, _register(memory), plane)
+    """Vectors lie piece by piece, so that neighbouring threads meet different banks."""
+    pitch = ir.MemRefType(memory.type).shape[0]
+    return ptx.Access.all(memory, index, offset, _register(memory), pitch)
 
 
 def accumulators(count: int, width: int) -> Any:

@@ -20,7 +20,7 @@ CACHE_LINE_LANES = 128 // VECTOR_BYTES  # the lanes whose vectors fill a cache l
 
 @dataclasses.dataclass(frozen=True)
 class Subwarp:
-    """Covers a row of `vectors` vectors in tiles, with a vector of each tile for each lane."""
+    """Covers a row of `vectors` vectors in slabs, with a vector of each slab for each lane."""
 
     width: int  # channels in a vector
     vectors: int
@@ -35,28 +35,28 @@ class Subwarp:
         return cls(width, vectors, lanes)
 
     @property
-    def tiles(self) -> int:
+    def slabs(self) -> int:
         return cdiv(self.vectors, self.lanes)
 
     def lane(self) -> Array:
         """This thread's place in its subwarp."""
         return registers.thread_index() & (self.lanes - 1)
 
-    def vector(self, tile: Index) -> Array:
+    def vector(self, slab: Index) -> Array:
         """The vector of a row that this lane moves."""
-        return tile * self.lanes + self.lane()
+        return slab * self.lanes + self.lane()
 
     def threads(self, items: int) -> int:
-        """The size of a grid that has a thread for each of `items` and each tile."""
-        return cdiv(items, WARPGROUP) * WARPGROUP * self.tiles
+        """The size of a grid that has a thread for each of `items` and each slab."""
+        return cdiv(items, WARPGROUP) * WARPGROUP * self.slabs
 
-    def tile_and_item(self, thread: Array) -> tuple[Array, Array]:
+    def slab_and_item(self, thread: Array) -> tuple[Array, Array]:
         """Those of a thread in such a grid.
 
-        A block keeps to one tile, so more of the rows that it reads stay in the L1 cache.
+        A block keeps to one slab, so more of the rows that it reads stay in the L1 cache.
         """
-        batch, tile, item = unravel(thread, (-1, self.tiles, WARPGROUP))
-        return tile, batch * WARPGROUP + item
+        batch, slab, item = unravel(thread, (-1, self.slabs, WARPGROUP))
+        return slab, batch * WARPGROUP + item
 
     def load(self, ref: Ref, index: Array, vector: Array, prefetch: bool = True) -> Array:
         """`memory.load`, but not for a lane whose `vector` is past the row's end."""
@@ -91,7 +91,7 @@ class Subwarp:
     def add_dots(
         self, lane: Index, dots: Sequence[Array], row: Array, others: Sequence[Array]
     ) -> list[Array]:
-        """Adds, in one lane, the dot products of a tile of a float32 row with some others."""
+        """Adds, in one lane, the dot products of a slab of a float32 row with some others."""
         products = (registers.unpack(row * registers.widen(other)) for other in others)
         sums = [self.all_reduce(total(terms)) for terms in products]
         mine = self.lane() == lane

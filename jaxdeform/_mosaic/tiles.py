@@ -24,14 +24,14 @@ from jaxdeform._shapes.indexing import Index, split_index
 ROWS = 64  # of a warpgroup's product
 QUAD = 4
 LINE = 8  # the vectors in 128 bytes, which are a cache line and all the banks
-BAND = 8  # the rows of a swizzle
+ATOM = 8  # the rows of a swizzle's pattern
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
     """The `number`-th matrix of an array in shared memory, in Hopper's 128-byte swizzle.
 
-    It is stored band by band, and a band line by line. Each row of a line has its vectors in
+    It is stored atom by atom, and an atom line by line. Each row of a line has its vectors in
     another order, so a column of vectors meets every bank once.
     """
 
@@ -52,9 +52,9 @@ class Tile:
     def index(self, row: Any, vector: Any) -> Any:
         return self.start + self.distance(row >> 3, vector >> 3) + _within_line(row, vector)
 
-    def distance(self, bands: Any = 0, lines: Any = 0) -> Any:
-        """From an `index` to the one so many bands down and lines along."""
-        return (bands * self.vectors + lines * LINE) * BAND
+    def distance(self, atoms: Any = 0, lines: Any = 0) -> Any:
+        """From an `index` to the one so many atoms down and lines along."""
+        return (atoms * self.vectors + lines * LINE) * ATOM
 
     def slice(self, k: Index, count: int) -> "Tile":
         """The `k`-th of `count` equal runs of its rows."""
@@ -70,7 +70,7 @@ class Tile:
 
 
 def _within_line(row: Any, vector: Any) -> Any:
-    return (row & (BAND - 1)) * LINE + ((vector ^ row) & (LINE - 1))
+    return (row & (ATOM - 1)) * LINE + ((vector ^ row) & (LINE - 1))
 
 
 def width(dtype: DTypeLike) -> int:

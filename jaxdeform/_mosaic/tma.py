@@ -9,14 +9,14 @@ from jax.typing import DTypeLike
 
 from jaxdeform._mosaic import tiles
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._mosaic.tiles import BAND, LINE, Tile
+from jaxdeform._mosaic.tiles import ATOM, LINE, Tile
 from jaxdeform._shapes.indexing import Index
 
 
 def array(count: int, rows: int, vectors: int, dtype: DTypeLike) -> Any:
     """`Tile.array`, as a pair of refs to one memory: for `Tile`s, and for `copy`."""
     width = tiles.width(dtype)
-    swizzled = plgpu.TilingTransform((BAND, LINE * width)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    swizzled = plgpu.TilingTransform((ATOM, LINE * width)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     matrices = plgpu.SMEM((count, rows, vectors * width), dtype, transforms=swizzled)
     return plgpu.RefUnion(Tile.array(count, rows, vectors, dtype), matrices)
 
@@ -26,7 +26,7 @@ def copy(source: Ref, row: Array, vector: Index, refs: Any, k: Array, barriers: 
     _, matrices = refs
     rows, columns = matrices.shape[1:]
     first = vector * tiles.width(source.dtype)
-    source = source.at[pl.ds(pl.multiple_of(row, BAND), rows), pl.ds(first, columns)]
+    source = source.at[pl.ds(pl.multiple_of(row, ATOM), rows), pl.ds(first, columns)]
     plgpu.copy_gmem_to_smem(source, matrices.at[k], barriers.at[k])
 
 

@@ -65,8 +65,8 @@ def fence() -> None:
 def _describe(name: str, start: int, tile: Tile, k: int, transposed: bool) -> str:
     """Code for the descriptor of a tile's `k`-th 32 bytes of columns, or else 16 rows."""
     line, vector = divmod(2 * k, LINE)
-    offset = tile.distance(bands=2 * k) if transposed else tile.distance(lines=line) + vector
-    low, high = tile.distance(lines=1) << 16 | offset, _SWIZZLE_128 | tile.distance(bands=1)
+    offset = tile.distance(atoms=2 * k) if transposed else tile.distance(lines=line) + vector
+    low, high = tile.distance(lines=1) << 16 | offset, _SWIZZLE_128 | tile.distance(atoms=1)
     return f"add.u32 low, ${start}, {low}; mov.b64 {name}, {{low, {high}}}; "
 
 

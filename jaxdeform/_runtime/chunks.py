@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdeform._mosaic.buffers import ALIGNMENT, own_buffers
-from jaxdeform._shapes.indexing import Index, even_part
+from jaxdeform._shapes.indexing import Index, even_size
 
 
 def in_chunks(
@@ -23,11 +23,11 @@ def in_chunks(
     length = jax.tree.leaves(arrays)[0].shape[axis]
     if length <= most:
         return function(None, arrays)
-    size = even_part(length, max(most, 1))
+    size = even_size(length, max(most, 1))
 
-    def aligned(part: Array) -> Array:
-        step = math.prod(part.shape[axis + 1 :]) * part.dtype.itemsize
-        return own_buffers(part) if step % ALIGNMENT else part
+    def aligned(piece: Array) -> Array:
+        step = math.prod(piece.shape[axis + 1 :]) * piece.dtype.itemsize
+        return own_buffers(piece) if step % ALIGNMENT else piece
 
     def apply(first: Index, size: int) -> tuple[Any, Any]:
         chunk = jax.tree.map(
@@ -36,17 +36,17 @@ def in_chunks(
         return function(jnp.asarray(first, jnp.int32), chunk)
 
     def add(results: tuple[Any, Any], first: Index, size: int) -> tuple[Any, Any]:
-        def insert(whole: Array, part: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, aligned(part), first, axis)
+        def insert(whole: Array, piece: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, aligned(piece), first, axis)
 
-        parts, terms = apply(first, size)
-        return jax.tree.map(insert, results[0], parts), jax.tree.map(jnp.add, results[1], terms)
+        pieces, terms = apply(first, size)
+        return jax.tree.map(insert, results[0], pieces), jax.tree.map(jnp.add, results[1], terms)
 
-    def empty_whole(part: jax.ShapeDtypeStruct) -> Array:
-        return lax.empty((*part.shape[:axis], length, *part.shape[axis + 1 :]), part.dtype)
+    def empty_whole(piece: jax.ShapeDtypeStruct) -> Array:
+        return lax.empty((*piece.shape[:axis], length, *piece.shape[axis + 1 :]), piece.dtype)
 
-    parts, terms = jax.eval_shape(lambda: apply(0, size))
-    results = jax.tree.map(empty_whole, parts), jax.tree.map(jnp.zeros_like, terms)
+    pieces, terms = jax.eval_shape(lambda: apply(0, size))
+    results = jax.tree.map(empty_whole, pieces), jax.tree.map(jnp.zeros_like, terms)
     whole, rest = divmod(length, size)
     results = lax.fori_loop(0, whole, lambda i, results: add(results, i * size, size), results)
     return add(results, whole * size, rest) if rest else results

@@ -179,7 +179,8 @@ class Launch:
             )
             terms.append(rest.on_xla(*operands, *tangents.values()))
         return [
-            total(map(widen, parts)).astype(parts[0].dtype) for parts in zip(*terms, strict=True)
+            total(map(widen, partials)).astype(partials[0].dtype)
+            for partials in zip(*terms, strict=True)
         ]
 
 

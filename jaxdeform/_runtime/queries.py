@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 
 from jaxdeform._runtime.op import AsIfLarge, Op, widen
-from jaxdeform._shapes.indexing import Shape, cdiv, even_part
+from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 
 # The bytes of scratch for one chunk. A CPU is fastest on what its caches hold. An accelerator is
 # fastest with no loop, so it gets one only where memory calls for it.
@@ -80,7 +80,7 @@ class Queries(NamedTuple):
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def on_chunk(first: Array, flat: Any) -> Array:
-            own = jax.tree.map(lambda part, a: part.reshape(size, *a.shape[1:]), flat, self.own)
+            own = jax.tree.map(lambda piece, a: piece.reshape(size, *a.shape[1:]), flat, self.own)
             numbers = jnp.minimum(first + lax.iota(jnp.int32, size), self.length - 1)
             return self.rows(shared, own, Chunk(numbers, on_cpu)).ravel()
 
@@ -153,4 +153,4 @@ def _chunk_size(length: int, most: int) -> int:
     """One that divides `length`, which saves copying to pad it, unless that doubles the chunks."""
     fewest = cdiv(length, most)
     divisors = (length // chunks for chunks in range(fewest, 2 * fewest) if length % chunks == 0)
-    return next(divisors, even_part(length, most))
+    return next(divisors, even_size(length, most))

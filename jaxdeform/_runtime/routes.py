@@ -34,5 +34,5 @@ def fits(route: Route, device: Device) -> bool:
 
 def names(config: Any) -> Iterator[str]:
     """Those of the routes in a `Config`."""
-    parts = (getattr(config, field.name) for field in dataclasses.fields(config))
-    return (part.name for part in parts if isinstance(part, Route))
+    pieces = (getattr(config, field.name) for field in dataclasses.fields(config))
+    return (piece.name for piece in pieces if isinstance(piece, Route))

@@ -144,8 +144,8 @@ class Shardable:
     def _on_shard(self, spec: MeshAxes) -> Function:
         def on_shard(*shards: Array) -> list[Array]:
             summed = [sum(spec[count:], ()) for count in self.outputs]
-            parts = zip(self.function(*shards), summed, strict=True)
-            return [lax.psum(part, axes) if axes else part for part, axes in parts]
+            partials = zip(self.function(*shards), summed, strict=True)
+            return [lax.psum(addend, axes) if axes else addend for addend, axes in partials]
 
         return on_shard
 

@@ -36,8 +36,8 @@ def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:
     subwarp = row_subwarp(x, layout)
     in_flight = 1 if sampler.span > 2 else _SAMPLES_IN_FLIGHT
     # Lanes with no sample still go through a stencil's arithmetic, which costs about as much as a
-    # sample's tile. So a subwarp keeps at least a tile for each of its lanes.
-    fewest, owners = max(in_flight, cdiv(subwarp.lanes, subwarp.tiles)), subwarp.lanes
+    # sample's slab. So a subwarp keeps at least a slab for each of its lanes.
+    fewest, owners = max(in_flight, cdiv(subwarp.lanes, subwarp.slabs)), subwarp.lanes
     while owners // 2 >= fewest and points.count * subwarp.lanes < _THREADS_TO_FILL * owners:
         owners //= 2
     return Gather(subwarp, in_flight, owners)

@@ -6,7 +6,7 @@
 
 A thread owns one sample, and works out its corners. Its subwarp then loads the corners of one
 lane's sample after another, so the arithmetic is done once and every load is a whole row. A block
-owns 128 samples: one tile of their channels going forward, and all of them for the gradients.
+owns 128 samples: one slab of their channels going forward, and all of them for the gradients.
 With few and wide samples, the GPU would then wait on a few long threads. So for the gradients, only
 some of a subwarp's lanes may own one.
 """
@@ -42,12 +42,12 @@ def columns(config: Gather, sampler: Sampler, x: Array, points: Points, layout: 
     subwarp = config.subwarp
 
     def gather_columns(thread: Array, x: Ref, points: Points, out: Ref) -> None:
-        tile, index = subwarp.tile_and_item(thread)
+        slab, index = subwarp.slab_and_item(thread)
         sample = Sample.at(sampler, points, *unravel(index, points.shape))
         corners = sample.corners(subwarp.vectors)
         own = corners, sample.coefficients(), layout.row(sample, subwarp.width)
         filling = sample.stencil.filling(sampler.fill) if sampler.fill else None
-        vector = subwarp.vector(tile)
+        vector = subwarp.vector(slab)
         offset = layout.offset(points, vector, subwarp.width)
 
         def copy_sample(lane: Index, _: None) -> None:
@@ -88,8 +88,8 @@ def point_gradients(
         coefficients = sample.coefficients() if with_columns else None
         own = sample.corners(subwarp.vectors), coefficients, layout.row(sample, subwarp.width)
 
-        def add_tile(tile: Index, dots: list[Array]) -> list[Array]:
-            vector = subwarp.vector(tile)
+        def add_slab(slab: Index, dots: list[Array]) -> list[Array]:
+            vector = subwarp.vector(slab)
             offset = layout.offset(points, vector, subwarp.width)
 
             def add_sample(lane: Index, dots: list[Array]) -> list[Array]:
@@ -104,7 +104,7 @@ def point_gradients(
             return unrolled(config.owners, add_sample, dots, config.samples_in_flight)
 
         dots = [registers.zeros()] * (len(sampler.corners) + fills)
-        sample.store_gradients(gradients, unrolled(subwarp.tiles, add_tile, dots))
+        sample.store_gradients(gradients, unrolled(subwarp.slabs, add_slab, dots))
 
     columns = jax.ShapeDtypeStruct(layout.shape(points), x.dtype) if with_columns else None
     out = points.gradient_types(), columns

@@ -47,8 +47,8 @@ class Patches:
         A block takes the same few channels from as many pixels as it can.
         """
         lanes, pixels = self._block_shape(each)
-        patch, part, index, lane = unravel(thread, (-1, each // lanes, pixels, lanes))
-        return self.pixel(patch * pixels + index), part * lanes + lane
+        patch, slab, index, lane = unravel(thread, (-1, each // lanes, pixels, lanes))
+        return self.pixel(patch * pixels + index), slab * lanes + lane
 
     def _block_shape(self, each: int) -> tuple[int, int]:
         lanes = math.gcd(each, self.lanes)

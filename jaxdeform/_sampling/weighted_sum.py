@@ -4,7 +4,7 @@
     points           (images, queries, groups, points), each with coordinates and a weight
     sums, cotangent  (images, queries, groups, depth)
 
-A subwarp owns one group of one query: a tile of its channels going forward, and all of them for
+A subwarp owns one group of one query: a slab of its channels going forward, and all of them for
 the gradients. Each lane works out the corners of one point, and the subwarp then loads them
 together, a point at a time. A block owns a patch of queries, whose samples lie near each other.
 """
@@ -43,12 +43,12 @@ class WeightedSum(Route):
 def sums(config: WeightedSum, sampler: Sampler, x: Array, points: Points) -> Array:
     subwarp, (images, _, groups, _) = config.subwarp, points.shape
     patches = Patches.over(images, config.query_grid, config.patch_height)
-    query_threads = groups * subwarp.tiles * subwarp.lanes
+    query_threads = groups * subwarp.slabs * subwarp.lanes
 
     def sum_samples(thread: Array, x: Ref, points: Points, out: Ref) -> None:
         query, thread = patches.pixel_and_thread(thread, query_threads)
-        group, tile, _ = unravel(thread, (groups, subwarp.tiles, subwarp.lanes))
-        vector = subwarp.vector(tile)
+        group, slab, _ = unravel(thread, (groups, subwarp.slabs, subwarp.lanes))
+        vector = subwarp.vector(slab)
 
         def add_samples(sample: Sample, lanes: int, values: Array) -> Array:
             own = sample.corners(subwarp.vectors), sample.coefficients()
@@ -83,8 +83,8 @@ def point_gradients(
         def finish_samples(sample: Sample, lanes: int, _: None) -> None:
             own = sample.corners(subwarp.vectors)
 
-            def add_tile(tile: Index, dots: list[Array]) -> list[Array]:
-                vector = subwarp.vector(tile)
+            def add_slab(slab: Index, dots: list[Array]) -> list[Array]:
+                vector = subwarp.vector(slab)
                 incoming = registers.widen(subwarp.load(cotangent, row + vector, vector))
 
                 def add_sample(lane: Index, dots: list[Array]) -> list[Array]:
@@ -93,7 +93,7 @@ def point_gradients(
 
                 return unrolled(lanes, add_sample, dots, config.gradients_in_flight)
 
-            dots = unrolled(subwarp.tiles, add_tile, [registers.zeros()] * len(own))
+            dots = unrolled(subwarp.slabs, add_slab, [registers.zeros()] * len(own))
             sample.store_gradients(out, dots)
 
         _over_points(subwarp, sampler, points, query, group, finish_samples, None)

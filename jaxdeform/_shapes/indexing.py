@@ -18,8 +18,8 @@ def cdiv(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
-def even_part(whole: int, most: int) -> int:
-    """The size of the fewest equal parts, none over `most`, that cover `whole`."""
+def even_size(whole: int, most: int) -> int:
+    """The size of the fewest equal pieces, none over `most`, that cover `whole`."""
     return cdiv(whole, cdiv(whole, most))
 
 

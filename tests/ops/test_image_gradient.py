@@ -121,7 +121,7 @@ class Scatter:
         return self.compiled(config, SORTING_IN_PARTS if parts else SORTING)
 
     def by_counting_in_parts(self, device):
-        """With these, some bands are crowded and some not, and few fit in shared memory."""
+        """With these, some zones are crowded and some not, and few fit in shared memory."""
         parts = Parts(200, crowd=280, samples_in_flight=1, counts_in_flight=3)
         return self.by_counting(device, parts, staged=150)
 
@@ -204,7 +204,7 @@ def test_bins_in_each_rank(case, kernels, device):
         Scatter((1, 2), taps=30, depth=40, dtype=bf16, images=3, groups=1),
         Scatter((130, 70), taps=4, depth=1, images=1, groups=1),
     ],
-    ids=["volume", "line", "dense", "many-bands"],
+    ids=["volume", "line", "dense", "many-zones"],
 )
 def test_counting_on_any_geometry(case, kernels, device):
     gradient = case.by_counting_in_parts(device)
@@ -298,8 +298,8 @@ def test_counting_fits_its_integers(image, taps, images, card):
     case = Scatter(tuple(image), taps, images=images, groups=1)
     sort, samples = sorting.select(*case.task, card).sort, math.prod(image) * taps
     if isinstance(sort, CountingSort):
-        chunk, bands = sort.chunking.chunk, sort.bands
-        assert samples << bands.most_bits <= 2**31 and chunk < 2**16
+        chunk, zones = sort.chunking.chunk, sort.zones
+        assert samples << zones.most_bits <= 2**31 and chunk < 2**16
         assert not sort.parts or sort.parts.samples <= sort.parts.crowd < 2**16
         # The table of runs takes less than the radix sort's pairs would.
-        assert math.ceil(samples / chunk) * bands.count <= 2 * samples + bands.count
+        assert math.ceil(samples / chunk) * zones.count <= 2 * samples + zones.count

@@ -9,7 +9,7 @@ import jax
 from jaxdeform._ops.deform_conv.fused import config as fused
 from jaxdeform._ops.deform_conv.fused.backward import FusedBackward, bytes_a_pixel
 from jaxdeform._ops.deform_conv.fused.forward import FusedForward
-from jaxdeform._ops.deform_conv.fused.planes import Planes
+from jaxdeform._ops.deform_conv.fused.layout import ByStep
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
@@ -22,14 +22,14 @@ from jaxdeform._sampling.image_gradient.by_sorting.buckets import scratch_per_sa
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import even_part
+from jaxdeform._shapes.indexing import even_size
 
 # The columns and the sort of as many whole images as fit in this are in memory at once.
 _SCRATCH_BYTES = 768 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Chunk:
+class ChunkSize:
     """The most that is in memory at once: some whole images, or some queries of one."""
 
     images: int
@@ -43,8 +43,8 @@ class Config:
     forward: FusedForward | Gather
     backward: FusedBackward | Gather
     image_gradient: ImageGradient
-    forward_chunk: Chunk
-    backward_chunk: Chunk
+    forward_chunk: ChunkSize
+    backward_chunk: ChunkSize
     transposes_dy: bool  # for the kernel's gradient from the columns
 
 
@@ -79,7 +79,7 @@ def select(
 
     layout: Layout = product.layout
     if isinstance(backward, FusedBackward):
-        layout = Planes(x.shape[-1], backward.tiling.tile)
+        layout = ByStep(x.shape[-1], backward.tiling.slab)
     else:
         chunk = _chunk(x, points, 2 * column_bytes + sort_bytes)  # the columns and their cotangent
     its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
@@ -105,11 +105,11 @@ def _transposes_dy(product: Product, kernel: Spec, device: Device) -> bool:
     return in_tf32 and device.is_hopper and features > 128 and rows > 4 * features
 
 
-def _chunk(x: Spec, points: Points, query_bytes: int) -> Chunk:
+def _chunk(x: Spec, points: Points, query_bytes: int) -> ChunkSize:
     images, queries, _, _ = points.shape
     if most := _SCRATCH_BYTES // (queries * query_bytes):
-        return Chunk(even_part(images, most), queries)
+        return ChunkSize(even_size(images, most), queries)
     # Half is left for an image's float32 sums. Each chunk passes over all of those, so chunks grow
     # with a very large image, to twice its sums' bytes, which keeps the time linear.
     budget = max(_SCRATCH_BYTES // 2, 2 * 4 * math.prod(x.shape[1:]))
-    return Chunk(1, even_part(queries, max(budget // query_bytes, 1)))
+    return ChunkSize(1, even_size(queries, max(budget // query_bytes, 1)))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._ops.deform_conv import columns, reference
-from jaxdeform._ops.deform_conv.config import Chunk, Config, select
+from jaxdeform._ops.deform_conv.config import ChunkSize, Config, select
 from jaxdeform._ops.deform_conv.fused import backward as fused_backward
 from jaxdeform._ops.deform_conv.fused import forward as fused_forward
-from jaxdeform._ops.deform_conv.fused.planes import Planes
+from jaxdeform._ops.deform_conv.fused.layout import ByStep
 from jaxdeform._ops.deform_conv.reference import Product
 from jaxdeform._runtime.chunks import in_chunks
 from jaxdeform._runtime.device import Device
@@ -85,7 +85,7 @@ class DeformConv(QueryOp):
                     config.transposes_dy,
                 )
             else:
-                layout = Planes(x.shape[-1], route.tiling.tile)
+                layout = ByStep(x.shape[-1], route.tiling.slab)
                 dpoints, dkernel, dcolumns = fused_backward.gradients(
                     route, self.sampler, x, points, kernel, dy, with_columns=want_x
                 )
@@ -107,7 +107,7 @@ class DeformConv(QueryOp):
 
 
 def _in_chunks(
-    chunk: Chunk,
+    chunk: ChunkSize,
     function: Callable[[Array, Points, Any], tuple[Any, Any, Any]],
     x: Array,
     points: Points,

@@ -27,7 +27,7 @@ from jaxdeform._ops.depthwise_conv.packing import Packing
 from jaxdeform._ops.depthwise_conv.sliding import Progression
 from jaxdeform._ops.depthwise_conv.view import View, add_product
 from jaxdeform._runtime.routes import Route
-from jaxdeform._shapes.indexing import cdiv, even_part, every, ravel, split_index
+from jaxdeform._shapes.indexing import cdiv, even_size, every, ravel, split_index
 from jaxdeform._shapes.window import Window
 
 
@@ -54,7 +54,7 @@ def gradients(
     width, low, halo = config.width, window.padding[0][0], taps - 1
     # The tiles reach every output and every pixel, whatever the padding adds or cuts off.
     start, end = min(0, low), max(outputs, low + pixels)
-    tile = even_part(end - start, config.targets)
+    tile = even_size(end - start, config.targets)
     image_tiles, vectors = cdiv(end - start, tile), channels // width
     split_tiles = cdiv(images * image_tiles, cdiv(config.gradient_threads, vectors))
     splits = cdiv(images * image_tiles, split_tiles)

@@ -27,7 +27,7 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.packing import Packing
-from jaxdeform._ops.depthwise_conv.tiling import InRegisters, Tiling
+from jaxdeform._ops.depthwise_conv.tiling import InRegisters, Slides
 from jaxdeform._ops.depthwise_conv.view import Accumulators, View, add_product
 from jaxdeform._runtime.routes import Route
 from jaxdeform._shapes.indexing import Index, cdiv, every, split_index, unravel
@@ -58,7 +58,7 @@ def correlate(
     `channels` is the number that `x` has. An `epilogue` takes the sums before they are rounded.
     """
     images, features, width = len(source), kernel.shape[-1], config.width
-    tiling, multiplier = Tiling.of(config, window, transposed), features // channels
+    tiling, multiplier = Slides.of(config, window, transposed), features // channels
     # An input channel gathers from each of its features, one after another.
     iterations = (*tiling.segments, multiplier if transposed else 1)
     vectors = (channels if transposed else features) // width
@@ -121,7 +121,7 @@ def kernel_gradient(
 ) -> Array:
     """`(*window, features)` in float32."""
     images, features, width = len(x), dy.shape[-1], config.width
-    tiling, multiplier = Tiling.of(config, window, transposed=False), features // x.shape[-1]
+    tiling, multiplier = Slides.of(config, window, transposed=False), features // x.shape[-1]
     vectors, tiles = features // width, images * math.prod(tiling.tiles)
     split_threads = math.prod(tiling.segments) * vectors
     split_tiles = cdiv(tiles, cdiv(config.gradient_threads, split_threads))
@@ -173,7 +173,7 @@ def both_gradients(
     Both pair a pixel of `x` with the same pixels of `dy`, so a thread loads those once for both.
     """
     (images, *_, channels), config, width = x.shape, route.tile, route.tile.width
-    tiling = Tiling.of(config, window, transposed=True)
+    tiling = Slides.of(config, window, transposed=True)
     vectors, tiles = channels // width, images * math.prod(tiling.tiles)
     split_tiles = cdiv(tiles, cdiv(config.gradient_threads, vectors))
     splits, segment = cdiv(tiles, split_tiles), [0] * window.rank

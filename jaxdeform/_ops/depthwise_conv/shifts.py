@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxdeform._runtime.op import widen
 from jaxdeform._runtime.sharding import vary_together
-from jaxdeform._shapes.indexing import Shape, cdiv, even_part, total, unravel
+from jaxdeform._shapes.indexing import Shape, cdiv, even_size, total, unravel
 from jaxdeform._shapes.window import Window
 
 # The slices that are added in one pass over the output. A loop does the rest, so that the time to
@@ -86,7 +86,7 @@ def _add_slices(image: Array, taps: Array, axes: tuple[_Axis, ...], most: int) -
         pads.append((axis.low, high, axis.spacing - 1))
     image = lax.pad(image, image.dtype.type(0), [*pads, (0, 0, 0)])
 
-    def part(array: Array, starts: Any, sizes: Any) -> Array:
+    def piece(array: Array, starts: Any, sizes: Any) -> Array:
         starts = [jnp.int32(start) for start in (*[0] * len(batch), *starts, 0)]
         sizes = *batch, *sizes, array.shape[-1]
         return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
@@ -95,7 +95,7 @@ def _add_slices(image: Array, taps: Array, axes: tuple[_Axis, ...], most: int) -
         """The sum over a block of taps."""
         starts = [tap * axis.dilation for tap, axis in zip(first, axes, strict=True)]
         extent = [a.reach + (n - 1) * a.dilation for a, n in zip(axes, block_size, strict=True)]
-        pixels, factors = part(image, starts, extent), part(taps, first, block_size)
+        pixels, factors = piece(image, starts, extent), piece(taps, first, block_size)
         return total(
             pixels[..., *map(_under, axes, tap), :] * _factor(factors, tap)
             for tap in itertools.product(*map(range, block_size))
@@ -117,7 +117,7 @@ def _add_slices(image: Array, taps: Array, axes: tuple[_Axis, ...], most: int) -
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(math.prod(before) * count), add, y)
 
-    length = even_part(size[cut], most // math.prod(after))
+    length = even_size(size[cut], most // math.prod(after))
     whole, rest = divmod(size[cut], length)
     y = add_blocks(jnp.zeros(_shape(image, axes), image.dtype), 0, whole, length)
     return add_blocks(y, whole * length, 1, rest) if rest else y

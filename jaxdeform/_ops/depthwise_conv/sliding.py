@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._shapes.indexing import Index, cdiv, even_part, split_index
+from jaxdeform._shapes.indexing import Index, cdiv, even_size, split_index
 from jaxdeform._shapes.window import Window
 
 
@@ -37,7 +37,7 @@ class Slide:
     @property
     def tile(self) -> int:
         """The targets of a thread."""
-        return even_part(cdiv(self._sizes[0], self._spacing), self.most_targets)
+        return even_size(cdiv(self._sizes[0], self._spacing), self.most_targets)
 
     @property
     def tiles(self) -> int:
@@ -46,7 +46,7 @@ class Slide:
     @property
     def segment(self) -> int:
         """The taps that are unrolled. A loop runs over the `segments`."""
-        return even_part(self._taps, self.most_taps)
+        return even_size(self._taps, self.most_taps)
 
     @property
     def segments(self) -> int:

@@ -27,13 +27,13 @@ class InRegisters(Route):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class Slides:
     """A `Slide` for each axis."""
 
     slides: Sequence[Slide]
 
     @classmethod
-    def of(cls, config: InRegisters, window: Window, transposed: bool) -> "Tiling":
+    def of(cls, config: InRegisters, window: Window, transposed: bool) -> "Slides":
         limits = zip(config.targets, config.taps, strict=True)
         return cls([Slide(window, axis, transposed, *limit) for axis, limit in enumerate(limits)])
 

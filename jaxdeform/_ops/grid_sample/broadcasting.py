@@ -20,10 +20,10 @@ def sample(op: GridSample, implementation: Any, x: Array, grid: Array) -> Array:
     if images == grids:
         return call(op, implementation, batch_axes, x, grid)[0]
     if all(size == 1 for size in images):
-        return call(Sharing(op, image=True), implementation, batch_axes, grid, x[first])[0]
+        return call(Broadcast(op, image=True), implementation, batch_axes, grid, x[first])[0]
     if all(size == 1 for size in grids):
         shared = widen(grid[first])  # whose gradient is a sum
-        return call(Sharing(op, image=False), implementation, batch_axes, x, shared)[0]
+        return call(Broadcast(op, image=False), implementation, batch_axes, x, shared)[0]
 
     # Neither is shared by the whole batch, but one is once the other axes are mapped over.
     varying = [axis for axis, size in enumerate(images) if size != 1]
@@ -33,7 +33,7 @@ def sample(op: GridSample, implementation: Any, x: Array, grid: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sharing(QueryOp):
+class Broadcast(QueryOp):
     """Operands are a batch of grids and then one `image`, or a batch of images and one grid."""
 
     op: GridSample

@@ -46,10 +46,10 @@ def map_rows(
     `with_number`.
     """
     (rows, length), subwarp, segments = arrays[0].shape, config.subwarp, config.segments
-    vectors, segment_vectors = length // subwarp.width, subwarp.tiles * subwarp.lanes
+    vectors, segment_vectors = length // subwarp.width, subwarp.slabs * subwarp.lanes
 
     def load(thread: Array, refs: Sequence[Ref]) -> tuple[Array, Array, list[Any], list[Any]]:
-        """A thread's row and first vector, and each tile's place and values."""
+        """A thread's row and first vector, and each slab's place and values."""
         row, segment = split_index(split_index(thread, subwarp.lanes)[0], segments)
         first = segment * segment_vectors + subwarp.lane()
         places: list[Any] = [
@@ -59,22 +59,22 @@ def map_rows(
         at = functools.partial(memory.load, index=row * vectors + first, width=subwarp.width)
         return row, first, places, [[at(ref, **place) for ref in refs] for place in places]
 
-    def sums_of(tiles: Sequence[Sequence[Array]]) -> list[Array]:
-        by_term = zip(*(terms(*map(registers.widen, values)) for values in tiles), strict=True)
+    def sums_of(slabs: Sequence[Sequence[Array]]) -> list[Array]:
+        by_term = zip(*(terms(*map(registers.widen, values)) for values in slabs), strict=True)
         return [subwarp.all_reduce(total(registers.unpack(total(term)))) for term in by_term]
 
     def sum_row_segments(thread: Array, arrays: Sequence[Ref], out: Sequence[Ref]) -> None:
-        row, _, _, tiles = load(thread, arrays)
-        for ref, value in zip(out, sums_of(tiles), strict=True):
+        row, _, _, slabs = load(thread, arrays)
+        for ref, value in zip(out, sums_of(slabs), strict=True):
             leads = (row < rows) & (subwarp.lane() == 0)
             memory.store(ref, split_index(thread, subwarp.lanes)[0], value, where=leads)
 
     def finish_rows(thread: Array, arrays: Sequence[Ref], given: Sequence[Ref], out: Any) -> None:
-        row, first, places, tiles = load(thread, arrays)
+        row, first, places, slabs = load(thread, arrays)
         known = [memory.load(ref, row, where=row < rows) for ref in given]
-        known = sums_of(tiles) + known if segments == 1 else known
+        known = sums_of(slabs) + known if segments == 1 else known
         spread = [registers.pack([number] * subwarp.width) for number in known]
-        for place, values in zip(places, tiles, strict=True):
+        for place, values in zip(places, slabs, strict=True):
             elements, number = finish(*map(registers.widen, values), *spread)
             memory.store(out[0], row * vectors + first, elements, **place)
         if with_number:

@@ -21,7 +21,7 @@ from jaxdeform._shapes.indexing import cdiv
 # Trips to memory, one after another: tens of microseconds, as long as the whole pass should take.
 _PART_COST = 128
 _BINS_IN_FLIGHT = 2
-_MOST_TILES = 4  # of channels, whose sums and a row of four pixels fit in a thread's registers
+_MOST_SLABS = 4  # of channels, whose sums and a row of four pixels fit in a thread's registers
 # The fewest and the most numbers in a step of XLA's loop. A CPU is fastest on what its caches hold.
 # A GPU waits for the host after each step, so it takes large ones.
 _CPU_STEP = 0, 2**19
@@ -42,7 +42,7 @@ def select(table: Spec, x: Spec) -> Config:
     width = vector_width(x.dtype, channels)
     # A warp works out the pixels of all its bins at once, so each gets only a cache line of lanes.
     subwarp = Subwarp.covering(channels, width)
-    at_once = max(n for n in range(1, _MOST_TILES + 1) if subwarp.tiles % n == 0)
+    at_once = max(n for n in range(1, _MOST_SLABS + 1) if subwarp.slabs % n == 0)
     # A larger tile of pixels reads fewer bins twice, but a lane has registers for only 64 sums.
     tile = (2, 4) if width > 4 else (4, 4)
     # The partial sums take half as many bytes as the output.

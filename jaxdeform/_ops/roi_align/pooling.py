@@ -4,7 +4,7 @@
     each map  (examples, images, H, W, C)
     out       (examples, R, bins, C)
 
-A subwarp owns a few tiles of one bin's channels, and a block neighbouring bins, which read the same
+A subwarp owns a few slabs of one bin's channels, and a block neighbouring bins, which read the same
 pixels. Instructions limit it, not memory. So it takes two by two samples at a time, and reads each
 of their pixels once, with a weight for its row times one for its column: of the 16 corners, only 4
 to 9 differ in most bins.
@@ -27,13 +27,13 @@ from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, Samples, along
 from jaxdeform._runtime.op import Spec
 from jaxdeform._shapes.indexing import every, split_index, unravel
 
-Sums = list[Array]  # a vector for each of a thread's tiles
+Sums = list[Array]  # a vector for each of a thread's slabs
 
 
 @dataclasses.dataclass(frozen=True)
 class Pooling:
     subwarp: Subwarp
-    tiles: int  # of a thread. They divide the subwarp's.
+    slabs: int  # of a thread. They divide the subwarp's.
     warpgroups: int
 
 
@@ -70,22 +70,22 @@ class _Pair(NamedTuple):
 
 def pool(config: Pooling, table: Array, maps: Sequence[Array]) -> Array:
     subwarp, rows = config.subwarp, math.prod(table.shape[:3])
-    shares = subwarp.tiles // config.tiles
+    shares = subwarp.slabs // config.slabs
 
     def pool_bins(thread: Array, table: Ref, maps: Sequence[Ref], out: Ref) -> None:
         row, share, _ = unravel(thread, (-1, shares, subwarp.lanes))
         bin = Bin.of(memory.load_row(table, row, COLUMNS, row < rows))
         image, level = bin.image_and_level(len(maps))
         image += split_index(row, math.prod(table.shape[1:3]))[0] * maps[0].shape[1]
-        vector = subwarp.vector(share * config.tiles)
+        vector = subwarp.vector(share * config.slabs)
 
         # A thread cannot choose among refs, so each level has a loop, empty for the others' bins.
-        sums = [registers.zeros(subwarp.width)] * config.tiles
+        sums = [registers.zeros(subwarp.width)] * config.slabs
         for number, x in enumerate(maps):
             its_rows = bin.y._replace(length=jnp.where(level == number, bin.y.length, 0))
             sums = _add_samples(subwarp, x, image, bin._replace(y=its_rows), vector, sums)
-        for tile, values in enumerate(sums):
-            own = vector + tile * subwarp.lanes
+        for slab, values in enumerate(sums):
+            own = vector + slab * subwarp.lanes
             index = masked(row * subwarp.vectors + own, row < rows)
             subwarp.store(out, index, own, registers.scale(values, bin.weight))
 

@@ -45,8 +45,8 @@ def table_gradient(
         bin = Bin.of(memory.load_row(table, row, COLUMNS, row < rows))
         example, _ = split_index(row, math.prod(table.shape[1:3]))
 
-        def add_tile(tile: Index, sums: list[Array]) -> list[Array]:
-            vector = subwarp.vector(tile)
+        def add_slab(slab: Index, sums: list[Array]) -> list[Array]:
+            vector = subwarp.vector(slab)
             index = masked(row * subwarp.vectors + vector, row < rows)
             incoming = registers.widen(subwarp.load(cotangent, index, vector))
 
@@ -60,7 +60,7 @@ def table_gradient(
 
             return _over_samples(subwarp, maps, example, bin, vector, add, sums)
 
-        sums = unrolled(subwarp.tiles, add_tile, [registers.zeros()] * 4)
+        sums = unrolled(subwarp.slabs, add_slab, [registers.zeros()] * 4)
         gradients = [bin.weight * subwarp.all_reduce(number) for number in sums]
         gradients += [registers.zeros()] * (COLUMNS - len(gradients))
         memory.store_row(out, row, gradients, (row < rows) & (subwarp.lane() == 0))

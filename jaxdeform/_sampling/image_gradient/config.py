@@ -45,7 +45,7 @@ def select(
         by_bins is not None
         and x.shape[-1] <= _DEEPEST_BINNED
         and queries * taps >= _FEWEST_BINNED
-        and by_bins.subwarp.tiles == 1
+        and by_bins.subwarp.slabs == 1
         and bins.scratch_bytes(by_bins, x, points)
         <= sorting.scratch_bytes(by_sorting, sampler, x, points)
     )

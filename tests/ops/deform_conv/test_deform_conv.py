@@ -231,7 +231,7 @@ def test_matches_torchvision(sigma, implementation):
 
 @pytest.mark.parametrize(
     ("images", "chunk"),
-    [(5, config.Chunk(3, 35)), (2, config.Chunk(1, 8))],
+    [(5, config.ChunkSize(3, 35)), (2, config.ChunkSize(1, 8))],
     ids=["images", "queries"],
 )
 def test_chunks_give_the_whole(images, chunk, kernels):
@@ -248,10 +248,10 @@ def test_chunks_give_the_whole(images, chunk, kernels):
         ((2, 724, 724, 64), (1, 43682)),
     ],
 )
-def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
+def test_a_chunk_is_an_even_size_of_the_batch_or_of_an_image(shape, chunk):
     """A query takes 9,136 bytes: 768 MiB hold five of these images, and half of it 44,073."""
     case = Conv(shape, (7, 7), 256, dtype=bf16)
-    assert selected(case.function(None), case.types()).backward_chunk == config.Chunk(*chunk)
+    assert selected(case.function(None), case.types()).backward_chunk == config.ChunkSize(*chunk)
 
 
 @needs_gpu
@@ -264,7 +264,7 @@ def test_a_chunk_is_an_even_part_of_the_batch_or_of_an_image(shape, chunk):
     ],
 )
 def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(x, route, kernels):
-    case, chunk = Conv(x, (3, 3), offset_groups=2), config.Chunk(x[0] // 4, x[1] * x[2])
+    case, chunk = Conv(x, (3, 3), offset_groups=2), config.ChunkSize(x[0] // 4, x[1] * x[2])
     function = case.function(None)
     chunked = changed(function, case.types(), forward_chunk=chunk, backward_chunk=chunk)
     check(case.function(chunked), xla_oracle(function), case.arrays(), route=COLUMNS | route)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax import lax
 from numpy.testing import assert_array_equal
 
-from jaxdeform._ops.deform_conv.config import Chunk
+from jaxdeform._ops.deform_conv.config import ChunkSize
 from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Kernels
 from jaxdeform._sampling.gather import Gather
@@ -111,7 +111,7 @@ def test_any_channels_match_the_loop(data, dtype, card):
 @pytest.mark.thorough
 def test_gradients_in_chunks_of_an_image_give_the_whole(card):
     case = Conv((1, 15, 12, 40), (1, 2), 8, dtype=bf16)
-    check_fused(case, card, backward_chunk=Chunk(images=1, queries=50))
+    check_fused(case, card, backward_chunk=ChunkSize(images=1, queries=50))
 
 
 @pytest.mark.thorough

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxdeform._mosaic.grid import Residency
 from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import OnTensorCores, Work, in_2d
-from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Tile
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import TileShape
 from jaxdeform._runtime.device import H100, T4
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import names
@@ -64,22 +64,31 @@ both_blocks = pytest.mark.parametrize("warpgroups", [1, 2])
 @both_blocks
 def test_matches_the_loop(warpgroups, kernels):
     case = Depthwise((1, 5, 35, 8), (2, 7), 1, dtype=bf16)
-    check_tiled(case, Tile(8, (1, 8, 2), 1), 2, warpgroups)
+    check_tiled(case, TileShape(8, (1, 8, 2), 1), 2, warpgroups)
 
 
-SQUARE = Tile(8, (1, 4, 4), 5)
+SQUARE = TileShape(8, (1, 4, 4), 5)
 SMALL = {
-    "7x7": (Depthwise((3, 19, 21, 24), (7, 7), 1, dtype=f16, bias=True), Tile(16, (2, 4, 2), 4)),
+    "7x7": (
+        Depthwise((3, 19, 21, 24), (7, 7), 1, dtype=f16, bias=True),
+        TileShape(16, (2, 4, 2), 4),
+    ),
     "13x13": (Depthwise((1, 35, 33, 8), (13, 13), 1, dtype=bf16), SQUARE),
     "larger than the image": (Depthwise((2, 5, 6, 8), (31, 31), 1, dtype=f16), SQUARE),
-    "one column": (Depthwise((2, 20, 9, 40), (9, 1), 1, dtype=f16), Tile(32, (4, 4, 1), 3)),
+    "one column": (Depthwise((2, 20, 9, 40), (9, 1), 1, dtype=f16), TileShape(32, (4, 4, 1), 3)),
     "1-d": (
         Depthwise((19, 70, 16), (31,), 1, padding=((30, 0),), dtype=f16),
-        Tile(16, (1, 2, 8), 4),
+        TileShape(16, (1, 2, 8), 4),
     ),
-    "silu": (Activated((3, 9, 18, 24), (7, 7), 1, dtype=bf16), Tile(16, (2, 4, 2), 4)),
-    "relu": (Activated((5, 40, 8), (17,), 1, dtype=f16, activation="relu"), Tile(8, (1, 1, 16), 2)),
-    "no bias": (Activated((1, 9, 9, 8), (3, 9), 1, dtype=f16, bias=False), Tile(8, (4, 2, 2), 7)),
+    "silu": (Activated((3, 9, 18, 24), (7, 7), 1, dtype=bf16), TileShape(16, (2, 4, 2), 4)),
+    "relu": (
+        Activated((5, 40, 8), (17,), 1, dtype=f16, activation="relu"),
+        TileShape(8, (1, 1, 16), 2),
+    ),
+    "no bias": (
+        Activated((1, 9, 9, 8), (3, 9), 1, dtype=f16, bias=False),
+        TileShape(8, (4, 2, 2), 7),
+    ),
 }
 
 
@@ -103,7 +112,7 @@ def convs(draw):
 
 
 STRIPS = [(1, 4, 4), (4, 2, 2), (1, 1, 16), (4, 4, 1), (2, 8, 1), (1, 2, 8)]
-tiles = st.builds(Tile, st.just(8), st.sampled_from(STRIPS), st.integers(1, 7))
+tiles = st.builds(TileShape, st.just(8), st.sampled_from(STRIPS), st.integers(1, 7))
 
 
 @pytest.mark.thorough
@@ -123,7 +132,7 @@ def test_what_is_not_finite_reaches_only_its_own_windows(kind, warpgroups, kerne
     for channel, value in enumerate([np.inf, -np.inf, np.nan]):
         arrays["x"][0, 0, 1, channel] = arrays["x"][1, 17, 16, channel + 1] = value
         cotangent[1, 8, 9 + channel, channel + 4] = value
-    got = with_gradients(tiled(case, Tile(8, (1, 8, 2), 2), 2, warpgroups))(arrays, cotangent)
+    got = with_gradients(tiled(case, TileShape(8, (1, 8, 2), 2), 2, warpgroups))(arrays, cotangent)
     with np.errstate(all="ignore"):
         want = case.oracle()(wide(arrays), wide(cotangent))
     assert kind is Activated or 0 < np.isfinite(want[1]["kernel"][..., 0]).mean() < 1
@@ -135,7 +144,7 @@ def test_an_infinite_tap_reaches_only_its_own_channel(kernels):
     case = Depthwise((1, 6, 20, 8), (3, 7), 1, padding=((0, 0), (0, 0)), dtype=f16)
     arrays = {name: np.ones_like(array) for name, array in case.arrays().items()}
     arrays["kernel"][1, 2, 0, 3] = np.inf
-    y = jax.jit(tiled(case, Tile(8, (1, 8, 2), 1)))(**arrays)
+    y = jax.jit(tiled(case, TileShape(8, (1, 8, 2), 1)))(**arrays)
     assert_array_equal(y, np.broadcast_to(np.where(np.arange(8) == 3, np.inf, 21), y.shape))
 
 
@@ -145,7 +154,7 @@ def test_one_gradient_alone(name, kernels):
     case = Depthwise((2, 5, 9, 8), (2, 7), 1, dtype=f16)
     arrays = case.arrays()
     cotangent = cotangent_for(case.function(None), arrays)
-    both = with_gradients(functools.partial(tiled(case, Tile(8, (1, 8, 2), 1)), **arrays))
+    both = with_gradients(functools.partial(tiled(case, TileShape(8, (1, 8, 2), 1)), **arrays))
     _, want = case.oracle()(wide(arrays), wide(cotangent))
     assert_close(both({name: arrays[name]}, cotangent)[1], {name: want[name]}, 1e-3)
 

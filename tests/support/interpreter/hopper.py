@@ -31,7 +31,7 @@ def copy(source, row, vector, refs, k, barriers):
         matrix = memory[source].reshape(source.shape[0], -1, width)
         for warpgroup in active.nonzero()[0]:
             row, vector, k = (np.broadcast_to(n, active.shape)[warpgroup] for n in numbers)
-            assert row >= 0 and row % tiles.BAND == 0
+            assert row >= 0 and row % tiles.ATOM == 0
             here = warpgroup // ref.sharers * ref.shape[0] + k * rows.size + places
             array[here] = matrix[row + rows, vector + vectors]
             memory[ref, "read"][:, here] = memory[ref, "write"][:, here] = -1

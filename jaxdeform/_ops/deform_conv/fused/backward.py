@@ -2,11 +2,11 @@
 
     x         (images, pixels, groups, depth)
     points    (images, queries, groups, taps), each with an offset and a mask
-    matrix    (parts * steps * a tile of channels, padded features)
-    dy        (images * queries, parts * padded features)
+    matrix    (bundles * steps * a slab of channels, padded features)
+    dy        (images * queries, bundles * padded features)
     dmatrix   (splits * shares, *matrix.shape), float32, to be summed
-    dcolumns  (parts * steps, images * queries, a tile of channels), which is the `Planes` layout
-    dots      (parts * steps, images * queries, corners), float32, for `dots.py`
+    dcolumns  (bundles * steps, images * queries, a slab of channels), which is the `ByStep` layout
+    dots      (bundles * steps, images * queries, corners), float32, for `dots.py`
 
 The pixels are split as in a split-K product. A block owns one split for a few steps, and its
 warpgroups share each tile of `dy`. A warpgroup owns one step's tile of the matrix, and the sums of
@@ -35,7 +35,7 @@ from jaxdeform._mosaic.products import Products, Sums
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._mosaic.registers import always
 from jaxdeform._mosaic.subwarp import Subwarp
-from jaxdeform._mosaic.tiles import BAND, LINE, QUAD, ROWS, Tile
+from jaxdeform._mosaic.tiles import ATOM, LINE, QUAD, ROWS, Tile
 from jaxdeform._ops.deform_conv.fused import repair
 from jaxdeform._ops.deform_conv.fused.corners import (
     CornerLoader,
@@ -46,8 +46,8 @@ from jaxdeform._ops.deform_conv.fused.corners import (
     vector,
 )
 from jaxdeform._ops.deform_conv.fused.dots import point_gradients
+from jaxdeform._ops.deform_conv.fused.layout import ByStep
 from jaxdeform._ops.deform_conv.fused.pipeline import Feed, Pipeline
-from jaxdeform._ops.deform_conv.fused.planes import Planes
 from jaxdeform._ops.deform_conv.fused.tiling import Tiling, rounded
 from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.positions import WindowSampler
@@ -74,7 +74,7 @@ class FusedBackward(Route):
     def scratch(self) -> list[Any]:
         warpgroups, dtype = self.pipeline.warpgroups, self.tiling.dtype
         return [
-            Tile.array(warpgroups, self.tiling.tile, self.pipeline.vectors, dtype),
+            Tile.array(warpgroups, self.tiling.slab, self.pipeline.vectors, dtype),
             # Two each, since a warp may write the next columns while others still multiply these.
             Tile.array(2 * warpgroups, ROWS, LINE, dtype),
             _SHARING.table(warpgroups, self.tiling.corners),
@@ -88,8 +88,8 @@ class FusedBackward(Route):
 
 def bytes_a_pixel(tiling: Tiling) -> int:
     """Of scratch: `dcolumns`, `dots` and a padded copy of `dy`."""
-    numbers = tiling.steps * tiling.tile + tiling.padded_features
-    return tiling.parts * (numbers * tiling.dtype.itemsize + 4 * tiling.steps * tiling.corners)
+    numbers = tiling.steps * tiling.slab + tiling.padded_features
+    return tiling.bundles * (numbers * tiling.dtype.itemsize + 4 * tiling.steps * tiling.corners)
 
 
 def gradients(
@@ -104,10 +104,10 @@ def gradients(
     """Those of the points, of the kernel and, if `with_columns`, of the columns."""
     tiling, products, pipeline = config.tiling, config.products, config.pipeline
     features, vectors, warpgroups = tiling.padded_features, pipeline.vectors, pipeline.warpgroups
-    pixels, planes = math.prod(points.shape[:2]), tiling.parts * tiling.steps
-    blocks = config.splits, tiling.parts, cdiv(tiling.steps, warpgroups)
+    pixels, all_steps = math.prod(points.shape[:2]), tiling.bundles * tiling.steps
+    blocks = config.splits, tiling.bundles, cdiv(tiling.steps, warpgroups)
     count = cdiv(pixels, ROWS * config.splits)  # the tiles of pixels in a split
-    dy_rows = max(cdiv(pixels, BAND) * BAND, ROWS)
+    dy_rows = max(cdiv(pixels, ATOM) * ATOM, ROWS)
     outer, quad = outer_products.of(products, x.dtype, features), Subwarp(tiling.width, QUAD, QUAD)
 
     def first_pixel(tile: Array) -> Array:
@@ -130,24 +130,27 @@ def gradients(
         *scratch: Ref,
     ) -> None:
         (dots, dmatrix, dcolumns), (matrix_tiles, column_tiles, table, *stages) = out, scratch
-        split, part, block = unravel(block, blocks)
+        split, bundle, block = unravel(block, blocks)
         own_step = block * warpgroups + warpgroup
-        exists = own_step < tiling.steps  # a part's last block may have steps to spare
-        plane, (channel_tile, tap) = part * tiling.steps + own_step, tiling.locate(part, own_step)
+        exists = own_step < tiling.steps  # a bundle's last block may have steps to spare
+        overall_step, (slab, tap) = (
+            bundle * tiling.steps + own_step,
+            tiling.locate(bundle, own_step),
+        )
 
         def step(i: Index) -> Step:
-            return Step(split * count + i, channel_tile, tap)
+            return Step(split * count + i, slab, tap)
 
         def dy_corner(i: Array) -> tuple[Array, Array]:
-            return first_pixel(step(i).pixel_tile), part * vectors
+            return first_pixel(step(i).pixel_tile), bundle * vectors
 
         corners = CornerLoader(
             tiling, _SHARING, sampler, x, points, step, pixel_of, table, warpgroup
         )
         feed = Feed(dy, dy_corner, count, warpgroup, stages)
         pipeline.start(feed)
-        matrix_tile = Tile(matrix_tiles, warpgroup, tiling.tile, vectors)
-        first_row = jnp.minimum(plane, planes - 1) * tiling.tile
+        matrix_tile = Tile(matrix_tiles, warpgroup, tiling.slab, vectors)
+        first_row = jnp.minimum(overall_step, all_steps - 1) * tiling.slab
         matrix_tile.copy(matrix, first_row, 0, registers.thread_index(), WARPGROUP)
         shared_memory.finish_copies()
         products.publish()
@@ -159,14 +162,14 @@ def gradients(
         def store_columns(i: Array, rows: Sequence[Sequence[Corners]]) -> Tile:
             columns = Tile(column_tiles, 2 * warpgroup + (i & 1), ROWS, LINE)
             for r, h in np.ndindex(2, 2):
-                index, below = columns.index(tiles.row(0), vector(h)), columns.distance(bands=r)
+                index, below = columns.index(tiles.row(0), vector(h)), columns.distance(atoms=r)
                 shared_memory.store(column_tiles, index, rows[r][h].blend(), always(), below)
             return columns
 
         def output_row(i: Array, r: Index) -> tuple[Array, Array]:
             """Whether this thread's row `r` has results, and their row in `dots` and `dcolumns`."""
             pixel = pixel_of(step(i).pixel_tile, tiles.row(r))
-            return (pixel < pixels) & exists, plane * pixels + pixel
+            return (pixel < pixels) & exists, overall_step * pixels + pixel
 
         def store_tile(i: Array, cotangents: Sequence[Sequence[Array]], sums: list[Array]) -> None:
             valid, row = output_row(i, quad.lane() >> 1)
@@ -179,7 +182,7 @@ def gradients(
         def add_tile(i: Array, state: tuple[Sums, Array, Any]) -> tuple[Sums, Array, Any]:
             gradient, witness, (numbers, rows) = state
             incoming = pipeline.wait(feed, i)
-            product = products.multiply(tiles.zeros(tiling.tile), incoming, matrix_tile)
+            product = products.multiply(tiles.zeros(tiling.slab), incoming, matrix_tile)
             fragments = tiles.as_fragments(products.wait(product), tiling.width)
             cotangents = [swap_in_odd_quads(fragments[r::2]) for r in (0, 1)]
             rows = rows + [corners.load(i, 0, r) for r in range(len(rows), 2)]
@@ -196,18 +199,18 @@ def gradients(
         def redo(n: Array, spoiled: Array) -> None:
             i, r, h, number = unravel(n, (count, 2, 2, tiling.width))
             (valid, row), place = output_row(i, r), vector(h) * tiling.width + number
-            pixel, channel = row - plane * pixels, channel_tile * tiling.tile + place
+            pixel, channel = row - overall_step * pixels, slab * tiling.slab + place
             valid &= spoiled
             value = repair.column_cotangent(tiling, kernel, dy, pixel, tap, channel, valid)
-            memory.store(dcolumns, row * tiling.tile + place, value, where=valid)
+            memory.store(dcolumns, row * tiling.slab + place, value, where=valid)
 
         corners.tabulate(0, corners.numbers(0))
         gradient, witness, _ = loop(
             count, add_tile, (outer.zeros(), registers.zeros(), prefetch(0))
         )
         for share, row, place, values in outer.pieces(gradient):
-            shape = config.splits, outer.shares, planes, tiling.tile, features // values.shape[1]
-            index = ravel((split, share, plane, row, place), shape)
+            shape = config.splits, outer.shares, all_steps, tiling.slab, features // values.shape[1]
+            index = ravel((split, share, overall_step, row, place), shape)
             memory.store(
                 dmatrix, index, values, where=(index >= 0) & (share < outer.shares) & exists
             )
@@ -216,21 +219,23 @@ def gradients(
 
     matrices = tiles.interleave(tiling.matrices(rounded(kernel)), 1, run=2)
     spare = (0, dy_rows - pixels), (0, 0), (0, features - tiling.features)
-    dy = jnp.pad(dy.reshape(pixels, tiling.parts, -1), spare).reshape(dy_rows, -1)
+    dy = jnp.pad(dy.reshape(pixels, tiling.bundles, -1), spare).reshape(dy_rows, -1)
     dots, dmatrix, dcolumns = grid.run_blocks(
         fused_backward,
         (x, points, matrices.reshape(-1, features), kernel, dy),
         (
-            jax.ShapeDtypeStruct((planes, pixels, len(sampler.corners)), jnp.float32),
+            jax.ShapeDtypeStruct((all_steps, pixels, len(sampler.corners)), jnp.float32),
             jax.ShapeDtypeStruct((config.splits * outer.shares, *matrices.shape), jnp.float32),
-            jax.ShapeDtypeStruct((planes, pixels, tiling.tile), x.dtype) if with_columns else None,
+            jax.ShapeDtypeStruct((all_steps, pixels, tiling.slab), x.dtype)
+            if with_columns
+            else None,
         ),
         blocks=math.prod(blocks),
         warpgroups=warpgroups,
         scratch=config.scratch,
     )
     (dkernel,) = jax.linear_transpose(tiling.matrices, kernel.astype(jnp.float32))(dmatrix.sum(0))
-    layout = Planes(x.shape[-1], tiling.tile)
+    layout = ByStep(x.shape[-1], tiling.slab)
     dpoints = point_gradients(
         sampler, points, layout, dots, config.dot_warpgroups, config.dots_in_flight
     )
@@ -238,7 +243,7 @@ def gradients(
 
 
 def _row_dots(cotangents: Sequence[Array], row: Sequence[Corners]) -> list[Array]:
-    """This thread's part of a row's dot product with each corner, even one outside."""
+    """This thread's share of a row's dot product with each corner, even one outside."""
     products = [
         [registers.unpack(cotangent * registers.widen(values)) for values in corners.values]
         for cotangent, corners in zip(cotangents, row, strict=True)

@@ -24,7 +24,7 @@ _MOST_MMA_BACKWARD_FEATURES = {2: 64, 4: 128}  # by the bytes of a number
 _LEAST_BUSY = {2: 0.95, 4: 0.7}
 # A block that splits its steps is sooner done, so it needs only this much of that share.
 _SPLIT_SHARE = 0.7
-# Channels must fill this much of their tiles, or the kernels would mostly gather padding.
+# Channels must fill this much of their slabs, or the kernels would mostly gather padding.
 _LEAST_FILL = 5 / 8
 # With fewer products of tiles, loading the kernel and storing its gradient would dominate.
 _FEWEST_BACKWARD_PRODUCTS = 1024
@@ -37,23 +37,23 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
     """None if the fused kernels cannot take the call."""
     (*_, groups, depth), (*_, inputs, features) = x.shape, kernel.shape
     width = tiles.width(x.dtype)
-    tile = LINE * width
-    merged = 1 if product.weight_groups == 1 else tile // math.gcd(inputs, tile)
-    parts, rest = divmod(product.weight_groups, merged)
+    slab = LINE * width
+    merged = 1 if product.weight_groups == 1 else slab // math.gcd(inputs, slab)
+    bundles, rest = divmod(product.weight_groups, merged)
     if (
         not device.has_mma
         or not product.suits_tensor_cores(x.dtype)
         or depth % width
         or rest
-        or features % (parts * width)
-        or features > parts * (wgmma.MAX_COLUMNS if device.is_hopper else _MOST_MMA_FEATURES)
+        or features % (bundles * width)
+        or features > bundles * (wgmma.MAX_COLUMNS if device.is_hopper else _MOST_MMA_FEATURES)
         # The zeros between merged groups would pass one offset group's NaN to another's gradient.
         or (merged > 1 and depth % (merged * inputs))
     ):
         return None
-    one_group_a_step = groups == 1 or depth % tile == 0
-    channels, features = merged * inputs, features // parts
-    sizes = parts, merged, channels, features, depth // width
+    one_group_a_step = groups == 1 or depth % slab == 0
+    channels, features = merged * inputs, features // bundles
+    sizes = bundles, merged, channels, features, depth // width
     return Tiling(x.dtype, product.taps, 2 ** (kernel.ndim - 2), *sizes, one_group_a_step)
 
 
@@ -61,7 +61,7 @@ def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
     # As many as the registers hold, since blending waits on latency, which more warps hide. But a
     # warpgroup is faster alone, so few pixels are spread over all the multiprocessors.
     most = 4 if tiling.padded_features <= 128 else 2
-    warpgroups = min(most, cdiv(tiling.parts * cdiv(pixels, ROWS), device.multiprocessors))
+    warpgroups = min(most, cdiv(tiling.bundles * cdiv(pixels, ROWS), device.multiprocessors))
     splits = _forward_splits(tiling, warpgroups, device)
     pipeline = _pipeline(splits * tiling.padded_features, LINE, splits * warpgroups, device)
     # A block's pixels are then a patch that is 32 wide, or 16 for one warpgroup.
@@ -81,7 +81,7 @@ def forward_pays(config: FusedForward, pixels: int, device: Device) -> bool:
     """A block walks the whole window, so most multiprocessors must have one."""
     tiling = config.tiling
     share = _LEAST_BUSY[tiling.dtype.itemsize] * (_SPLIT_SHARE if config.splits > 1 else 1)
-    enough = tiling.parts * pixels * tiling.fill >= share * device.multiprocessors * ROWS
+    enough = tiling.bundles * pixels * tiling.fill >= share * device.multiprocessors * ROWS
     return enough and tiling.fill >= _LEAST_FILL
 
 
@@ -95,7 +95,7 @@ def select_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackwar
     # As many as the registers and the shared memory hold. A warp takes as long over a tile however
     # many there are, and one warpgroup alone would leave the multiprocessor waiting.
     for warpgroups in (3, 2) if features <= 128 else (2,):
-        blocks = tiling.parts * cdiv(tiling.steps, warpgroups)
+        blocks = tiling.bundles * cdiv(tiling.steps, warpgroups)
         # What leaves registers for the corners of both of a thread's rows.
         narrow = 128 if warpgroups == 2 else 64 if device.is_hopper else 0
         config = FusedBackward(
@@ -113,7 +113,7 @@ def select_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackwar
 
 
 def backward_pays(tiling: Tiling, pixels: int, device: Device) -> bool:
-    enough = tiling.parts * tiling.steps * pixels >= _FEWEST_BACKWARD_PRODUCTS * ROWS
+    enough = tiling.bundles * tiling.steps * pixels >= _FEWEST_BACKWARD_PRODUCTS * ROWS
     narrow = tiling.padded_features <= _MOST_MMA_BACKWARD_FEATURES[tiling.dtype.itemsize]
     return enough and tiling.fill >= _LEAST_FILL and (narrow or device.is_hopper)
 

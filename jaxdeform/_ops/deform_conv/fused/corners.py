@@ -36,7 +36,7 @@ _CUT = 2**-11 / (2 * math.log(2))
 
 class Step(NamedTuple):
     pixel_tile: Array
-    channel_tile: Array
+    slab: Array
     tap: Array
 
 
@@ -111,9 +111,9 @@ class CornerLoader:
             own.append((rows, sample.stencil.coefficients(sample.weight * scale)))
         if self.table:
             warp.sync()
-            for slot, part in np.ndindex(len(own), 2):
-                index, entry = self._slot(slot) + self._lane(), registers.pack(own[slot][part])
-                shared_memory.store(self.table[part], index, entry, always())
+            for slot, bundle in np.ndindex(len(own), 2):
+                index, entry = self._slot(slot) + self._lane(), registers.pack(own[slot][bundle])
+                shared_memory.store(self.table[bundle], index, entry, always())
             warp.sync()
         return own
 
@@ -156,10 +156,10 @@ class CornerLoader:
     def _start(self, step: Step, h: Index) -> tuple[Array, Array]:
         """A group, and the first of its vectors that these lanes read."""
         if not self.tiling.one_group_a_step:
-            first = step.channel_tile * LINE + vector(h) - self._lane()
+            first = step.slab * LINE + vector(h) - self._lane()
             return split_index(first, self.tiling.vectors)
-        group, tile = split_index(step.channel_tile, cdiv(self.tiling.vectors, LINE))
-        return registers.zeros(dtype=jnp.int32) + group, tile * LINE
+        group, slab = split_index(step.slab, cdiv(self.tiling.vectors, LINE))
+        return registers.zeros(dtype=jnp.int32) + group, slab * LINE
 
     def _slot(self, k: int) -> Array:
         """Where these lanes' `k`-th stencils start in the table."""

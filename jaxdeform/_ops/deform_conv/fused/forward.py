@@ -2,10 +2,10 @@
 
     x       (images, pixels, groups, depth)
     points  (images, queries, groups, taps), each with an offset and a mask
-    matrix  (parts * steps * padded features, a tile of channels)
+    matrix  (bundles * steps * padded features, a slab of channels)
     y       (images, queries, features)
 
-A block owns a patch of the output's pixels in one part, and its warpgroups share each step's tile
+A block owns a patch of the output's pixels in one bundle, and its warpgroups share each step's tile
 of the matrix. A warpgroup owns the sums of 64 of those pixels. It blends a step's samples, and
 hands them to the tensor cores while it loads the next. A thread blends two vectors of two pixels.
 
@@ -83,14 +83,14 @@ def convolve(
         out: Ref,
         *scratch: Ref,
     ) -> None:
-        (patch, part), (table, exchange, *stages) = split_index(block, tiling.parts), scratch
+        (patch, bundle), (table, exchange, *stages) = split_index(block, tiling.bundles), scratch
         tile, split = split_index(patch * warpgroups + warpgroup, splits)
 
         def step(i: Index) -> Step:
-            return Step(tile, *tiling.locate(part, i * splits + split))
+            return Step(tile, *tiling.locate(bundle, i * splits + split))
 
         def matrix_corner(i: Array) -> tuple[Array, int]:
-            return (part * steps + i) * pipeline.rows, 0
+            return (bundle * steps + i) * pipeline.rows, 0
 
         corners = CornerLoader(
             tiling, sharing, sampler, x, points, step, pixel_of, table, warpgroup
@@ -124,11 +124,11 @@ def convolve(
             """Whether fragment `k` is in the output, its pixel, and its vector of the features."""
             pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
             valid = (split == 0) & (pixel < images * queries) & (vector < vectors)
-            return valid, pixel, part * vectors + vector
+            return valid, pixel, bundle * vectors + vector
 
         for k, fragment in enumerate(tiles.as_fragments(sums, tiling.width)):
             valid, pixel, vector = place(k)
-            memory.store(out, pixel * (tiling.parts * vectors) + vector, fragment, where=valid)
+            memory.store(out, pixel * (tiling.bundles * vectors) + vector, fragment, where=valid)
 
         def redo(i: Array, spoiled: Array) -> None:
             k, number = split_index(i, tiling.width)
@@ -144,9 +144,9 @@ def convolve(
     matrix = tiles.interleave(tiles.interleave(matrix, 1, run=2), 2, run=tiling.width // 4)
     return grid.run_blocks(
         fused_forward,
-        (x, points, matrix.reshape(-1, tiling.tile), kernel),
+        (x, points, matrix.reshape(-1, tiling.slab), kernel),
         jax.ShapeDtypeStruct((images, queries, kernel.shape[-1]), x.dtype),
-        blocks=cdiv(patches.size, warpgroups // splits * ROWS) * tiling.parts,
+        blocks=cdiv(patches.size, warpgroups // splits * ROWS) * tiling.bundles,
         warpgroups=warpgroups,
         scratch=config.scratch,
     )

@@ -44,7 +44,7 @@ class _Pipeline:
 
 @dataclasses.dataclass(frozen=True)
 class ByThreads(_Pipeline):
-    """On any card: every thread copies its part of a tile, and the whole block waits for it."""
+    """On any card: every thread copies its share of a tile, and the whole block waits for it."""
 
     def scratch(self, dtype: DTypeLike) -> list[Any]:
         return [Tile.array(self.stages, self.rows, self.vectors, dtype)]

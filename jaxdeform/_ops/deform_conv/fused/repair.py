@@ -58,11 +58,11 @@ def output(
 def column_cotangent(
     tiling: Tiling, kernel: Ref, dy: Ref, pixel: Array, tap: Array, channel: Array, valid: Array
 ) -> Array:
-    """dcolumns[pixel, tap, channel], from a `dy` whose parts are padded."""
+    """dcolumns[pixel, tap, channel], from a `dy` whose bundles are padded."""
     outputs = tiling.features // tiling.merged
     weight_group, c = split_index(channel, kernel.shape[-2])
-    part, place = split_index(weight_group, tiling.merged)
-    first = ravel((pixel, part, place * outputs), (-1, tiling.parts, tiling.padded_features))
+    bundle, place = split_index(weight_group, tiling.merged)
+    first = ravel((pixel, bundle, place * outputs), (-1, tiling.bundles, tiling.padded_features))
 
     def add_feature(f: Array, total: Array) -> Array:
         incoming = registers.widen(memory.load(dy, first + f, 1, where=valid))

@@ -13,19 +13,19 @@ from jaxdeform._shapes.indexing import cdiv, split_index
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The convolution is independent parts. A step of a part is one tap of a tile of channels.
+    """The convolution is independent bundles. A step of a bundle is one tap of a slab of channels.
 
-    A tile is a cache line: 64 channels in 16 bits, or 32 in float32. A part is a weight group, or
-    as many narrow ones as fill a tile, along its matrix's diagonal.
+    A slab is a cache line: 64 channels in 16 bits, or 32 in float32. A bundle is a weight group, or
+    as many narrow ones as fill a slab, along its matrix's diagonal.
     """
 
     dtype: np.dtype
     taps: int
     corners: int  # of a sample
-    parts: int
-    merged: int  # weight groups in a part
-    channels: int  # of a part
-    features: int  # of a part
+    bundles: int
+    merged: int  # weight groups in a bundle
+    channels: int  # of a bundle
+    features: int  # of a bundle
     vectors: int  # in a group of channels with the same offsets
     one_group_a_step: bool
 
@@ -34,44 +34,44 @@ class Tiling:
         return tiles.width(self.dtype)
 
     @property
-    def tile(self) -> int:
+    def slab(self) -> int:
         return LINE * self.width
 
     @property
-    def channel_tiles(self) -> int:
-        return cdiv(self.channels, self.tile)
+    def slabs(self) -> int:
+        return cdiv(self.channels, self.slab)
 
     @property
     def fill(self) -> float:
-        """The share of those tiles that is not padding."""
-        return self.channels / (self.channel_tiles * self.tile)
+        """The share of those slabs that is not padding."""
+        return self.channels / (self.slabs * self.slab)
 
     @property
     def steps(self) -> int:
-        return self.channel_tiles * self.taps
+        return self.slabs * self.taps
 
     @property
     def padded_features(self) -> int:
-        return cdiv(self.features, self.tile) * self.tile
+        return cdiv(self.features, self.slab) * self.slab
 
-    def locate(self, part: Array, step: Array) -> tuple[Array, Array]:
-        """A step's tile among all channels, and its tap. A step past the end gets no valid tap.
+    def locate(self, bundle: Array, step: Array) -> tuple[Array, Array]:
+        """A step's slab among all channels, and its tap. A step past the end gets no valid tap.
 
         Taps vary fastest, since they read much the same pixels.
         """
-        tile, tap = split_index(step, self.taps)
-        return part * self.channel_tiles + tile, jnp.where(step < self.steps, tap, self.taps)
+        slab, tap = split_index(step, self.taps)
+        return bundle * self.slabs + slab, jnp.where(step < self.steps, tap, self.taps)
 
     def matrices(self, kernel: Array) -> Array:
-        """The convolution's kernel as `(parts * steps, tile, padded_features)`."""
-        kernel = kernel.reshape(self.taps, 1, kernel.shape[-2], self.parts, self.merged, -1)
+        """The convolution's kernel as `(bundles * steps, slab, padded_features)`."""
+        kernel = kernel.reshape(self.taps, 1, kernel.shape[-2], self.bundles, self.merged, -1)
         diagonal = jnp.eye(self.merged, dtype=bool).reshape(1, self.merged, 1, 1, self.merged, 1)
-        kernel = jnp.where(diagonal, kernel, 0).reshape(self.taps, self.channels, self.parts, -1)
-        count, features = self.channel_tiles, self.padded_features
-        spare = 0, count * self.tile - self.channels, 0, features - self.features
+        kernel = jnp.where(diagonal, kernel, 0).reshape(self.taps, self.channels, self.bundles, -1)
+        count, features = self.slabs, self.padded_features
+        spare = 0, count * self.slab - self.channels, 0, features - self.features
         kernel = jnp.pad(kernel, [(0, size) for size in spare])
-        kernel = kernel.reshape(self.taps, count, self.tile, self.parts, features)
-        return kernel.transpose(3, 1, 0, 2, 4).reshape(-1, self.tile, features)
+        kernel = kernel.reshape(self.taps, count, self.slab, self.bundles, features)
+        return kernel.transpose(3, 1, 0, 2, 4).reshape(-1, self.slab, features)
 
 
 def rounded(kernel: Array) -> Array:

@@ -1,6 +1,6 @@
 """A warp's correlation of one channel of a tile, as products with banded matrices.
 
-For a row `w` of the window, a chunk of targets is the sum over `d` of the source chunk `d` further
+For a row `w` of the window, an octet of targets is the sum over `d` of the source octet `d` further
 on, times the 8x8 matrix `band[d][i, j] = w[8 * d + i - j]`, which is zero off the window. Most
 of a band is zeros, but tensor cores multiply many times faster than threads do.
 """
@@ -18,7 +18,13 @@ from jaxdeform._mosaic import mma, registers, shared_memory, warp
 from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.mma import SIDE
-from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region, Tile, transpose
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import (
+    Octet,
+    Plane,
+    Region,
+    TileShape,
+    transpose,
+)
 from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, total, unravel
 
@@ -67,12 +73,12 @@ def correlate(
     plane: Plane,
     bands: Bands,
     channel: Array,
-    finish: Callable[[Index, Chunk], None],
+    finish: Callable[[Index, Octet], None],
 ) -> None:
     """Calls `finish(row, sums)` once the plane is read. The last call for a row counts."""
     tile, reach = plane.planes.tile, plane.planes.reach
 
-    def add_rows(strip: Index, count: int, state: tuple[list[Any], list[Chunk]]) -> Any:
+    def add_rows(strip: Index, count: int, state: tuple[list[Any], list[Octet]]) -> Any:
         (rows, sums), below = state, plane.below(strip)
         taps = (d * SIDE + mma.column() - mma.row() for d in range(reach))  # of `band[d].T`
         indices = [bands.find(channel, strip * tile.rows, tap) for tap in taps]
@@ -81,18 +87,18 @@ def correlate(
             band = [bands.load(index, row) for index in indices]
             for i, d in enumerate(range(0, reach, 2)):
                 pairs = zip(sums, rows, strict=True)
-                sums = [mma.multiply(own, chunks[i], band[d : d + 2]) for own, chunks in pairs]
+                sums = [mma.multiply(own, octets[i], band[d : d + 2]) for own, octets in pairs]
             rows = rows[1:]
         return rows, sums
 
     rows = [plane.load(row) for row in range(tile.rows - 1)]
-    sums: list[Chunk] = [[registers.zeros(2)] * 2] * tile.rows
+    sums: list[Octet] = [[registers.zeros(2)] * 2] * tile.rows
     _, sums = plane.planes.down_window(add_rows, (rows, sums))
     warp.sync()
     for row, values in enumerate(sums):
         finish(row, values)
 
-    # A band's zeros make NaN of an infinite pixel, in every column of the chunks that read it.
+    # A band's zeros make NaN of an infinite pixel, in every column of the octets that read it.
     # So one column tells whether to start again, a tap at a time.
     def redo(row: Array, _: None) -> None:
         values = _by_taps(source, tile, bands, channel, row)
@@ -108,10 +114,10 @@ def any_not_finite(fragments: Sequence[Array]) -> Array:
     return warp.reduce_max((~finite).astype(jnp.int32))
 
 
-def _by_taps(source: Region, tile: Tile, bands: Bands, channel: Array, row: Array) -> Chunk:
+def _by_taps(source: Region, tile: TileShape, bands: Bands, channel: Array, row: Array) -> Octet:
     """A row's sums from global memory, with no product but those of its windows."""
 
-    def add_tap(i: Array, sums: Chunk) -> Chunk:
+    def add_tap(i: Array, sums: Octet) -> Octet:
         down, across = split_index(i + registers.zeros(dtype=jnp.int32), bands.size[1])
         tap = registers.unpack(registers.widen(bands.load(bands.find(channel, down, across))))[0]
 

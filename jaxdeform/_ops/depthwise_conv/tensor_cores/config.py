@@ -9,10 +9,10 @@ from jaxdeform._mosaic import grid
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._ops.depthwise_conv.tensor_cores.kernels import OnTensorCores, Work
-from jaxdeform._ops.depthwise_conv.tensor_cores.planes import STRIPS, Planes, Tile
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import STRIPS, Planes, TileShape
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.routes import fits
-from jaxdeform._shapes.indexing import cdiv, even_part
+from jaxdeform._shapes.indexing import cdiv, even_size
 
 # How much faster tensor cores must promise to be. Their kernel takes longer to compile.
 _MARGIN = 1.15
@@ -36,7 +36,7 @@ def _plans(work: Work, device: Device) -> Iterator[OnTensorCores]:
     """Each way to lay out the strips, with as many rows as cover the image evenly, that fits."""
     layouts = (s for s in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(s) == STRIPS)
     for channels, strips, most_rows in itertools.product((8, 16, 32), layouts, (2, 4, 8)):
-        tile = Tile(channels, strips, even_part(cdiv(work.shape[1], strips[1]), most_rows))
+        tile = TileShape(channels, strips, even_size(cdiv(work.shape[1], strips[1]), most_rows))
         *tiles, groups = tile.counts(work.shape)
         reach, height = Planes(tile, work.size).reach, work.size[0]
         # The code has a product for each row of a strip and each unrolled row of the window, and an
@@ -44,7 +44,7 @@ def _plans(work: Work, device: Device) -> Iterator[OnTensorCores]:
         unrolled = min(height, tile.rows + height % tile.rows)
         if (1 + work.dy) * unrolled * tile.rows * cdiv(reach, 2) > 220:
             continue
-        # A warp holds the chunks within a strip's reach. Four blocks leave it 128 registers.
+        # A warp holds the octets within a strip's reach. Four blocks leave it 128 registers.
         most = 4 if tile.rows * reach <= 24 else 2 if tile.rows * reach <= 40 else 0
         for blocks in range(1, most + 1):
             splits = min(math.prod(tiles), max(1, blocks * device.multiprocessors // groups))
@@ -64,7 +64,7 @@ def _cycles(plan: OnTensorCores, device: Device) -> float:
     planes = Planes(tile, work.size)
     *counts, groups = tile.counts(work.shape)
     tiles, channels, results = math.prod(counts), work.shape[-1] / groups, work.targets + work.taps
-    halo = tile.shape[0], planes.rows, planes.chunks * SIDE
+    halo = tile.shape[0], planes.rows, planes.octets * SIDE
     # A pixel is one request, however few of its channels a block takes. Padding is none.
     axes = zip(work.shape, counts, halo, tile.shape, strict=False)
     sources = math.prod(min(n, (n + (count - 1) * (a - b)) / count) for n, count, a, b in axes)
@@ -94,5 +94,5 @@ def _cycles_in_registers(work: Work, device: Device) -> float:
     each = min(work.size[0], work.shape[1]) * (1.1 * work.size[1] + 2) + 18
     # However small the call, a thread has the accumulators of a row.
     lanes = WARPGROUP * device.multiprocessors
-    sums = max(math.prod(work.shape) / lanes, 2 * even_part(work.shape[2], 28))
+    sums = max(math.prod(work.shape) / lanes, 2 * even_size(work.shape[2], 28))
     return (work.targets + 1.2 * work.taps) * (4000 + each * sums)

@@ -1,7 +1,7 @@
 """A warp's gradient to one channel's taps from a tile, as the diagonals of matrix products.
 
-Summed over rows, the product of a chunk of sources with a chunk of targets has every pair of their
-columns. A tap's gradient is the sum of the pairs that lie its distance apart: a diagonal.
+Summed over rows, the product of an octet of sources with an octet of targets has every pair of
+their columns. A tap's gradient is the sum of the pairs that lie its distance apart: a diagonal.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._ops.depthwise_conv.tensor_cores.bands import any_not_finite
-from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Plane, Region
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Octet, Plane, Region
 from jaxdeform._ops.depthwise_conv.view import add_product
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, split_index, unravel
 
@@ -42,16 +42,16 @@ def tap_gradients(
     spoilt = any_not_finite(probe)
 
     def add_rows(strip: Index, count: int, rows: list[Any]) -> list[Any]:
-        parts, first, below = [], strip * tile.rows, sources.below(strip)
+        partials, first, below = [], strip * tile.rows, sources.below(strip)
         for row in range(count):
             rows = [*rows, below.load_columns(row + tile.rows - 1)]
-            parts += _diagonals(_products(rows, own)[: sources.planes.reach], width)
+            partials += _diagonals(_products(rows, own)[: sources.planes.reach], width)
             rows = rows[1:]
-        for i in range(0, len(parts), _QUAD):
-            down, chunk = split_index(i + (warp.lane() & (_QUAD - 1)), cdiv(width, SIDE))
-            across = chunk * SIDE + ((mma.row() - mma.column()) & (SIDE - 1))
+        for i in range(0, len(partials), _QUAD):
+            down, octet = split_index(i + (warp.lane() & (_QUAD - 1)), cdiv(width, SIDE))
+            across = octet * SIDE + ((mma.row() - mma.column()) & (SIDE - 1))
             where = (down < count) & (across < width) & (spoilt == 0)
-            add((first + down) * width + across, _reduce_scatter(parts[i : i + _QUAD]), where)
+            add((first + down) * width + across, _reduce_scatter(partials[i : i + _QUAD]), where)
         return rows
 
     rows = [sources.load_columns(row) for row in range(tile.rows - 1)]
@@ -65,8 +65,8 @@ def tap_gradients(
     loop(spoilt * cdiv(height * width, WARP), redo, None)
 
 
-def _products(sources: list[list[list[Array]]], targets: list[Chunk]) -> list[Array]:
-    """For each chunk within reach, `source.T @ target` summed over the strips and their rows."""
+def _products(sources: list[list[list[Array]]], targets: list[Octet]) -> list[Array]:
+    """For each octet within reach, `source.T @ target` summed over the strips and their rows."""
     sums = [[registers.zeros(2)] * 2] * len(sources[0])
     for pairs, own in zip(sources, targets, strict=True):
         sums = [mma.multiply(total, pair, own) for total, pair in zip(sums, pairs, strict=True)]
@@ -74,29 +74,29 @@ def _products(sources: list[list[list[Array]]], targets: list[Chunk]) -> list[Ar
 
 
 def _diagonals(products: list[Array], width: int) -> list[Array]:
-    """For each 8 taps, a lane's part of the sum of diagonal `(row - column) % 8`."""
+    """For each 8 taps, a lane's share of the sum of diagonal `(row - column) % 8`."""
     numbers = [registers.unpack(product) for product in [*products, registers.zeros(2)]]
     diagonal = mma.row() - mma.column()
     below = [diagonal >= k for k in (0, 1)]
-    parts, next_row = [], warp.lane() + _QUAD
+    partials, next_row = [], warp.lane() + _QUAD
     for near, far in itertools.pairwise(numbers[: cdiv(width, SIDE) + 1]):
         even, odd = map(jnp.where, below, near, far)
-        parts.append(even + warp.shuffle(odd, next_row))
-    return parts
+        partials.append(even + warp.shuffle(odd, next_row))
+    return partials
 
 
-def _reduce_scatter(parts: list[Array]) -> Array:
+def _reduce_scatter(partials: list[Array]) -> Array:
     """Sums each of four over the four lanes on a diagonal. A quad's `k`-th lane gets the `k`-th."""
-    parts = parts + [registers.zeros()] * (_QUAD - len(parts))
+    partials = partials + [registers.zeros()] * (_QUAD - len(partials))
     lane = warp.lane()
     for bit in (2, 1):
         upper, step = lane & bit != 0, bit * (2 * _QUAD + 1)
         other = jnp.where(upper, lane - step, lane + step)
-        parts = [
+        partials = [
             jnp.where(upper, b, a) + warp.shuffle(jnp.where(upper, a, b), other)
-            for a, b in zip(parts[:bit], parts[bit:], strict=True)
+            for a, b in zip(partials[:bit], partials[bit:], strict=True)
         ]
-    return parts[0]
+    return partials[0]
 
 
 def _by_pixels(

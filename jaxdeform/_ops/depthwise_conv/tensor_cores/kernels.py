@@ -34,7 +34,7 @@ from jaxdeform._mosaic.memory import Ref
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
 from jaxdeform._ops.depthwise_conv.tensor_cores import bands, diagonals, planes
 from jaxdeform._ops.depthwise_conv.tensor_cores.bands import Bands
-from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Chunk, Planes, Region, Tile
+from jaxdeform._ops.depthwise_conv.tensor_cores.planes import Octet, Planes, Region, TileShape
 from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
 from jaxdeform._runtime.routes import Route
 from jaxdeform._shapes.indexing import Index, Shape, split_index, unravel
@@ -58,7 +58,7 @@ class OnTensorCores(Route):
     name = "tensor-cores"
 
     work: Work
-    tile: Tile
+    tile: TileShape
     splits: int  # the most that the tiles are dealt into
     residency: grid.Residency
     batch: int  # the passes that a thread loads before it waits for any
@@ -159,7 +159,7 @@ def _run(
                 memory.store(out["taps"], index, value, where=where & (i == 0))
                 memory.atomic_add(out["taps"], index, value, where & (i > 0))
 
-            def finish(row: Index, sums: Chunk) -> None:
+            def finish(row: Index, sums: Octet) -> None:
                 if epilogue:
                     dy = [None, None] if other is None else beside.load_own(row)
                     sums = [epilogue.apply(z, bias, d) for z, d in zip(sums, dy, strict=True)]

@@ -1,9 +1,9 @@
 """A tile in shared memory with a plane for each channel, which is how tensor cores need it.
 
-A chunk is 8 pixels of a row, and one vector of a plane. A strip is a few chunks, one below another,
-and a tile is 16 strips. The 16 rows of a matrix product are the same row of each strip, so what a
-warp has loaded for one row of the window is what the strips' next row needs for another. The first
-8 strips are the upper half of the product, and the rest the lower.
+An octet is 8 pixels of a row, and one vector of a plane. A strip is a few octets, one below
+another, and a tile is 16 strips. The 16 rows of a matrix product are the same row of each strip, so
+what a warp has loaded for one row of the window is what the strips' next row needs for another. The
+first 8 strips are the upper half of the product, and the rest the lower.
 """
 
 import dataclasses
@@ -22,15 +22,15 @@ from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._ops.depthwise_conv.sliding import Progression
 from jaxdeform._ops.depthwise_conv.tensor_cores.threads import Threads
 from jaxdeform._ops.depthwise_conv.view import View
-from jaxdeform._shapes.indexing import Index, Shape, cdiv, even_part, split_index, unravel
+from jaxdeform._shapes.indexing import Index, Shape, cdiv, even_size, split_index, unravel
 
 STRIPS = 2 * SIDE
-Chunk = Sequence[Array]  # one of each strip: the fragments of the upper half and of the lower
+Octet = Sequence[Array]  # one of each strip: the fragments of the upper half and of the lower
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Tile:
+class TileShape:
     channels: int  # a power of two from 8 to 64
     strips: Shape  # along the images, the rows and the columns
     rows: int  # of a strip
@@ -71,14 +71,14 @@ class Region(NamedTuple):
 class Planes:
     """Those of a tile, and of the halo that a window of `size` adds to it."""
 
-    tile: Tile
+    tile: TileShape
     size: Shape = (1, 1)
     ref: Ref = None
     threads: Threads = dataclasses.field(default_factory=Threads)
 
     @property
     def reach(self) -> int:
-        """The chunks under the windows of one chunk."""
+        """The octets under the windows of one octet."""
         return cdiv(SIDE + self.size[1] - 1, SIDE)
 
     @property
@@ -86,36 +86,36 @@ class Planes:
         return self.tile.shape[1] + self.size[0] - 1
 
     @property
-    def chunks(self) -> int:
+    def octets(self) -> int:
         return self.tile.strips[2] + self.reach - 1
 
     @property
     def strip_pitch(self) -> int:
-        return _staggered(self.tile.rows * self.chunks, self.tile.strips[1:])
+        return _staggered(self.tile.rows * self.octets, self.tile.strips[1:])
 
     @property
     def passes(self) -> int:
-        """In each, a thread moves 8 channels of a chunk's pixels."""
-        return self._passes(self.rows, self.chunks)
+        """In each, a thread moves 8 channels of an octet's pixels."""
+        return self._passes(self.rows, self.octets)
 
     def array(self, dtype: DTypeLike) -> Any:
         return shared_memory.array(self.tile.channels * self._plane_pitch + SIDE, dtype, SIDE)
 
     def read(self, region: Region, number: int) -> list[Array]:
         """A thread's pixels in a pass."""
-        place, _, exists = self._item(self.rows, self.chunks, number)
+        place, _, exists = self._item(self.rows, self.octets, number)
         view = region.view(SIDE, place, exists)
         return [view.read((0, pixel)) for pixel in range(SIDE)]
 
     def write(self, number: int, pixels: list[Array]) -> None:
         """Transposes what was `read`, in registers, and stores it in the planes."""
-        _, index, exists = self._item(self.rows, self.chunks, number)
-        for channel, chunk in enumerate(transpose(pixels)):
-            shared_memory.store(self.ref, index, chunk, exists, channel * self._plane_pitch)
+        _, index, exists = self._item(self.rows, self.octets, number)
+        for channel, octet in enumerate(transpose(pixels)):
+            shared_memory.store(self.ref, index, octet, exists, channel * self._plane_pitch)
 
     def prefetch(self, region: Region, number: int) -> None:
         """Eight threads, of this block and others, share a pixel's cache line. Each takes one."""
-        (image, row, column, channel), _, exists = self._item(self.rows, self.chunks, number)
+        (image, row, column, channel), _, exists = self._item(self.rows, self.octets, number)
         pixel = ((channel + region.channel) >> 3) & (SIDE - 1)
         region.view(SIDE, (image, row, column + pixel, channel), exists).prefetch()
 
@@ -126,9 +126,9 @@ class Planes:
         def move(i: Index, _: None) -> None:
             place, index, exists = self._item(*size, i)
             offsets = (channel * self._plane_pitch for channel in range(SIDE))
-            chunks = [shared_memory.load(self.ref, index, exists, offset) for offset in offsets]
+            octets = [shared_memory.load(self.ref, index, exists, offset) for offset in offsets]
             view = region.view(SIDE, place, exists)
-            for pixel, channels in enumerate(transpose(chunks)):
+            for pixel, channels in enumerate(transpose(octets)):
                 view.store((0, pixel), channels)
 
         unrolled(self._passes(*size), move, None)
@@ -161,28 +161,28 @@ class Planes:
         """Rows past a strip's end are the next strips', or the halo's."""
         rows = self.tile.rows
         strip = row // rows if isinstance(row, int) else split_index(row, rows)[0]
-        return row * self.chunks + strip * (self.strip_pitch - rows * self.chunks)
+        return row * self.octets + strip * (self.strip_pitch - rows * self.octets)
 
-    def _passes(self, rows: int, chunks: int) -> int:
-        items = self.tile.shape[0] * rows * chunks * self.tile.channels // SIDE
+    def _passes(self, rows: int, octets: int) -> int:
+        items = self.tile.shape[0] * rows * octets * self.tile.channels // SIDE
         return cdiv(items, self.threads.count)
 
-    def _item(self, rows: int, chunks: int, number: Index) -> tuple[Sequence[Array], Array, Array]:
+    def _item(self, rows: int, octets: int, number: Index) -> tuple[Sequence[Array], Array, Array]:
         """A thread's place in a pass, its index, and whether it has one."""
-        shape = self.tile.shape[0], rows, chunks, self.tile.channels // SIDE
-        image, row, chunk, vector = unravel(self.threads.item(number), shape)
-        index = self._index(vector * SIDE, image, row, chunk)
-        return (image, row, chunk * SIDE, vector * SIDE), index, image < shape[0]
+        shape = self.tile.shape[0], rows, octets, self.tile.channels // SIDE
+        image, row, octet, vector = unravel(self.threads.item(number), shape)
+        index = self._index(vector * SIDE, image, row, octet)
+        return (image, row, octet * SIDE, vector * SIDE), index, image < shape[0]
 
-    def _index(self, channel: Array, image: Array, row: Index, chunk: Array) -> Array:
+    def _index(self, channel: Array, image: Array, row: Index, octet: Array) -> Array:
         # The 8 threads of one access in a pass share the banks out among their channels.
         skew = (channel >> 3) * (SIDE * SIDE // self.tile.channels)
         plane = channel * self._plane_pitch + skew
-        return plane + image * self._image_pitch + self.row_offset(row) + chunk
+        return plane + image * self._image_pitch + self.row_offset(row) + octet
 
     @property
     def _image_pitch(self) -> int:
-        return _staggered(int(self.row_offset(self.rows - 1)) + self.chunks, self.tile.strips)
+        return _staggered(int(self.row_offset(self.rows - 1)) + self.octets, self.tile.strips)
 
     @property
     def _plane_pitch(self) -> int:
@@ -194,9 +194,9 @@ class Plane:
     """A warp's channel of the planes, with the indices that a lane gives for the strips' start."""
 
     planes: Planes
-    straight: Array  # for both halves of a chunk, and then of the next
+    straight: Array  # for both halves of an octet, and then of the next
     transposed: Array  # for the upper half twice, and then the lower
-    second: Array  # 1 in the lanes of each repeat, which may so load the next chunk
+    second: Array  # 1 in the lanes of each repeat, which may so load the next octet
     own: Sequence[Array]  # for this lane's row of each half
 
     def below(self, strips: Index) -> "Plane":
@@ -207,21 +207,21 @@ class Plane:
         )
 
     def load(self, row: int) -> list[list[Array]]:
-        """The chunks within a row's reach, two to a product."""
+        """The octets within a row's reach, two to a product."""
         index, reach = self.straight + self.planes.row_offset(row), self.planes.reach
         counts = {first: 2 * min(2, reach - first) for first in range(0, reach, 2)}
         return [mma.load(self.planes.ref, index + first, n) for first, n in counts.items()]
 
     def load_columns(self, row: int) -> list[list[Array]]:
-        """The same, with each two transposed. A chunk that is left over is paired with itself."""
+        """The same, with each two transposed. An octet that is left over is paired with itself."""
         index, reach = self.transposed + self.planes.row_offset(row), self.planes.reach
-        chunks = [d + self.second if d + 1 < reach else d for d in range(0, reach, 2)]
-        return [mma.load(self.planes.ref, index + chunk, 4, True) for chunk in chunks]
+        octets = [d + self.second if d + 1 < reach else d for d in range(0, reach, 2)]
+        return [mma.load(self.planes.ref, index + octet, 4, True) for octet in octets]
 
-    def load_own(self, row: Index, transposed: bool = False) -> Chunk:
+    def load_own(self, row: Index, transposed: bool = False) -> Octet:
         return mma.load(self.planes.ref, self.straight + self.planes.row_offset(row), 2, transposed)
 
-    def store(self, row: Index, values: Chunk) -> None:
+    def store(self, row: Index, values: Octet) -> None:
         for index, fragment in zip(self.own, values, strict=True):
             mma.store(self.planes.ref, index + self.planes.row_offset(row), fragment)
 
@@ -229,7 +229,7 @@ class Plane:
 def fill(inputs: Sequence[tuple[Planes, Region]], batch: int) -> None:
     """Copies each region to its planes. A `batch` of passes waits for memory together."""
     passes = [(planes, region, n) for planes, region in inputs for n in range(planes.passes)]
-    batch = even_part(len(passes), batch)
+    batch = even_size(len(passes), batch)
     for some in (passes[first : first + batch] for first in range(0, len(passes), batch)):
         loaded = [planes.read(region, number) for planes, region, number in some]
         for (planes, _, number), pixels in zip(some, loaded, strict=True):

@@ -26,7 +26,7 @@ from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._ops.roi_align.bins import COLUMNS, Bin, Samples, along
 from jaxdeform._ops.roi_align.map_gradient.plan import Plan, make_plan
-from jaxdeform._ops.roi_align.map_gradient.tiles import Tile, Tiles
+from jaxdeform._ops.roi_align.map_gradient.tiles import MapTile, MapTiles
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.sampler import split
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, every, ravel, total, unravel
@@ -58,7 +58,7 @@ def map_gradients(
 ) -> dict[int, Array]:
     """By level, for those that are `wanted`."""
     (examples, images, *_, channels), subwarp = maps[0].shape, config.subwarp
-    tiles = Tiles(config.tile, images, tuple(x.shape[2:4] for x in maps), tuple(wanted))
+    tiles = MapTiles(config.tile, images, tuple(x.shape[2:4] for x in maps), tuple(wanted))
     pixels = list(itertools.product(*map(range, config.tile)))
 
     def partial(example: Array, slot: Array, pixel: int, vector: Array, valid: Array) -> Array:
@@ -66,7 +66,7 @@ def map_gradients(
         return masked(ravel((example, slot, pixel, vector), shape), valid)
 
     def sum_extra_boxes(thread: Array, inputs: _Inputs, plan: Plan, out: Ref) -> None:
-        example, slot, column, _ = unravel(thread, (-1, config.slots, subwarp.tiles, WARP))
+        example, slot, column, _ = unravel(thread, (-1, config.slots, subwarp.slabs, WARP))
         owner = memory.load(plan.owners, example * config.slots + slot, where=example < examples)
         used, vector = (example < examples) & (owner < tiles.count), subwarp.vector(column)
         number = masked(example * tiles.count + owner, used)
@@ -78,7 +78,7 @@ def map_gradients(
     def sum_boxes_on_tiles(
         thread: Array, inputs: _Inputs, plan: Plan, partials: Ref, out: dict[int, Ref]
     ) -> None:
-        number, column, _ = unravel(thread, (-1, subwarp.tiles, WARP))
+        number, column, _ = unravel(thread, (-1, subwarp.slabs, WARP))
         (example, tile), vector = tiles.example_and_tile(number), subwarp.vector(column)
         number = masked(number, example < examples)
         end, parts = memory.load(plan.ends, number), memory.load(plan.parts, number)
@@ -101,7 +101,7 @@ def map_gradients(
 
     inputs = _Inputs(tiles.outlines(table), table, cotangent)
     plan = make_plan(tiles, inputs.outlines, config.slots, config.part_cost)
-    threads = examples * subwarp.tiles * WARP
+    threads = examples * subwarp.slabs * WARP
     scratch = Spec((examples, config.slots, len(pixels), channels), jnp.float32)
     partials = grid.run(sum_extra_boxes, (inputs, plan), scratch, threads=threads * config.slots)
     out = {level: Spec.like(x) for level, x in enumerate(maps) if wanted[level]}
@@ -111,10 +111,10 @@ def map_gradients(
 
 def _sum_part(
     config: MapGradient,
-    tiles: Tiles,
+    tiles: MapTiles,
     inputs: _Inputs,
     example: Array,
-    tile: Tile,
+    tile: MapTile,
     vector: Array,
     part: Index,
     parts: Array,
@@ -152,7 +152,7 @@ def _sum_part(
     return loop(rounds, add_boxes, [registers.zeros(subwarp.width)] * math.prod(config.tile))
 
 
-def _weights(tiles: Tiles, tile: Tile, bin: Bin) -> tuple[list[Array], list[Array]]:
+def _weights(tiles: MapTiles, tile: MapTile, bin: Bin) -> tuple[list[Array], list[Array]]:
     """A bin's weight on each of a tile's rows, and on each of its columns."""
     spans = _span(bin.y, *tiles.reach(tile, 0)), _span(bin.x, *tiles.reach(tile, 1))
     reaches = every(count > 0 for _, count in spans)

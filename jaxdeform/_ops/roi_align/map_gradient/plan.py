@@ -15,7 +15,7 @@ from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
-from jaxdeform._ops.roi_align.map_gradient.tiles import Tiles
+from jaxdeform._ops.roi_align.map_gradient.tiles import MapTiles
 from jaxdeform._runtime.op import Spec
 from jaxdeform._shapes.indexing import cdiv, span_of, split_index
 
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     owners: Array  # (examples, slots): the tile of each, or the count of tiles for a spare one
 
 
-def make_plan(tiles: Tiles, outlines: Array, slots: int, part_cost: int) -> Plan:
+def make_plan(tiles: MapTiles, outlines: Array, slots: int, part_cost: int) -> Plan:
     costs = _costs(tiles, outlines)
     # Parts grow if they would outnumber the slots. The hundredth more allows for rounding.
     most = jnp.maximum(part_cost, 1.01 * costs.sum(1, keepdims=True) / slots)
@@ -36,7 +36,7 @@ def make_plan(tiles: Tiles, outlines: Array, slots: int, part_cost: int) -> Plan
     return Plan(jnp.where(costs > 0, extra + 1, 0), ends, owners)
 
 
-def _costs(tiles: Tiles, outlines: Array) -> Array:
+def _costs(tiles: MapTiles, outlines: Array) -> Array:
     """A warp owns a tile, and a lane tests every 32nd box."""
     examples, boxes, _ = outlines.shape
 

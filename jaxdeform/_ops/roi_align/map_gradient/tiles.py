@@ -15,7 +15,7 @@ from jaxdeform._ops.roi_align.bins import HUGE, Bin
 from jaxdeform._shapes.indexing import Shape, cdiv, pick, split_index, starts, unravel
 
 
-class Tile(NamedTuple):
+class MapTile(NamedTuple):
     level: Array
     image: Array  # of its example
     source: Array  # as a bin names its map
@@ -35,7 +35,7 @@ class Outline(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class MapTiles:
     """One example's tiles are numbered level by level, then image by image and row by row."""
 
     shape: Shape
@@ -47,7 +47,7 @@ class Tiles:
     def count(self) -> int:
         return self._firsts[-1]
 
-    def at(self, number: Array) -> Tile:
+    def at(self, number: Array) -> MapTile:
         def on_level(values: Sequence[int]) -> Array:
             return pick(number, self._firsts, [0 * number + value for value in values])
 
@@ -56,9 +56,9 @@ class Tiles:
         level = on_level(range(len(self.sizes)))
         corner = [index * side for index, side in zip(place, self.shape, strict=True)]
         map_size = [on_level(sizes) for sizes in zip(*self.sizes, strict=True)]
-        return Tile(level, image, image * len(self.sizes) + level, corner, map_size)
+        return MapTile(level, image, image * len(self.sizes) + level, corner, map_size)
 
-    def reach(self, tile: Tile, axis: int) -> tuple[Array, Array]:
+    def reach(self, tile: MapTile, axis: int) -> tuple[Array, Array]:
         """The positions between which a sample may read the tile."""
         first = tile.corner[axis].astype(jnp.float32)
         return first - 1, first + self.shape[axis]
@@ -79,7 +79,7 @@ class Tiles:
         cost = cdiv(table.shape[2], WARP) + table.shape[2] * shares[0] * shares[1]
         return jnp.stack([*lows, *highs, bins.source.max(-1).astype(cost.dtype), cost], -1)
 
-    def cost(self, tile: Tile, outlines: Ref, example: Array, box: Array) -> Array:
+    def cost(self, tile: MapTile, outlines: Ref, example: Array, box: Array) -> Array:
         """What a box costs a tile: zero unless it reaches it, or if it is past the last."""
         boxes = outlines.shape[1]
         valid = (box < boxes) & (example < outlines.shape[0])
@@ -91,7 +91,7 @@ class Tiles:
         reaches &= (outline.right >= left) & (outline.left <= right)
         return jnp.where(reaches, outline.cost, 0)
 
-    def example_and_tile(self, number: Array) -> tuple[Array, Tile]:
+    def example_and_tile(self, number: Array) -> tuple[Array, MapTile]:
         """For a tile that is counted through all examples."""
         example, number = split_index(number, self.count)
         return example, self.at(number)

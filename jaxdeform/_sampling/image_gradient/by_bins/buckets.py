@@ -19,7 +19,7 @@ from jaxdeform._shapes.indexing import Index, cdiv, starts
 
 
 @dataclasses.dataclass(frozen=True)
-class Buckets:
+class SharedBuckets:
     entries: Ref  # (a batch, words), bucket by bucket
     extents: Ref  # (cells, 2): each bucket's first entry and its end
     counts: Ref  # (4 * cells,): each warp's

@@ -16,12 +16,12 @@ from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS
 from jaxdeform._sampling.image_gradient.by_bins.kernels import ByBins
 from jaxdeform._sampling.image_gradient.by_bins.lists import Listing, most_parts
 from jaxdeform._sampling.image_gradient.by_bins.seams import Seams
-from jaxdeform._sampling.image_gradient.by_bins.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bins.tiles import CellTiles
 from jaxdeform._sampling.image_gradient.by_bins.walk import STRIPS, Walk
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import Shape, cdiv, even_part
+from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 
 # A thread holds its samples in registers while the block sorts them, and has room for ten.
 _LARGEST_BATCH = 10 * WARPGROUP
@@ -59,7 +59,7 @@ def _with_tiles_up_to(
 
     usual = density * math.prod(map(min, tiles.edges, tiles.image))
     expected = max(min(int(usual + 3 * math.sqrt(usual)), samples), 1)
-    batch = cdiv(even_part(expected, _LARGEST_BATCH), WARPGROUP) * WARPGROUP
+    batch = cdiv(even_size(expected, _LARGEST_BATCH), WARPGROUP) * WARPGROUP
     # A part's sums go through memory. So only a bin with twice the usual samples has extra parts,
     # unless there are too few bins to fill the GPU.
     even = min(2 * expected, points.count // (_MOST_PARTS * 2))
@@ -104,7 +104,7 @@ def _subwarp(depth: int, layout: Layout, corners: int, cells: int) -> Subwarp:
     return Subwarp(width, depth // width, lanes)
 
 
-def _tiles(sampler: Sampler, cells: int, subwarps: int) -> tuple[Tiles, int]:
+def _tiles(sampler: Sampler, cells: int, subwarps: int) -> tuple[CellTiles, int]:
     """Tiles of about so many cells, and the length of a strip, in whole rounds of the subwarps."""
     (image,), halo = sampler.levels, sampler.span - 1
     strip = max(cells // STRIPS // subwarps, 1) * subwarps
@@ -118,15 +118,15 @@ def _tiles(sampler: Sampler, cells: int, subwarps: int) -> tuple[Tiles, int]:
     edge = round(cells ** (1 / sampler.rank))
     while edge > max(halo, 1) and apart((edge,) * (sampler.rank - 1)) > strip:
         edge -= 1
-    inner = tuple(max(even_part(size + halo, edge), halo) for size in image[1:])
-    outer = max(even_part(image[0] + halo, max(cells // math.prod(inner), 1)), halo)
-    tiles = Tiles(image, halo, (outer, *inner))
+    inner = tuple(max(even_size(size + halo, edge), halo) for size in image[1:])
+    outer = max(even_size(image[0] + halo, max(cells // math.prod(inner), 1)), halo)
+    tiles = CellTiles(image, halo, (outer, *inner))
     return tiles, cdiv(max(cdiv(tiles.cells, STRIPS), apart(inner)), subwarps) * subwarps
 
 
-def _listing(tiles: Tiles, points: Points, device: Device) -> Listing:
+def _listing(tiles: CellTiles, points: Points, device: Device) -> Listing:
     """No chunk has more counters than samples."""
     samples, step = points.shape[1] * points.shape[3], _IN_FLIGHT * WARP
     chunk = max(points.count // (_RANKING_WARPS * device.multiprocessors), tiles.count)
-    chunk = even_part(samples, cdiv(chunk, step) * step)
+    chunk = even_size(samples, cdiv(chunk, step) * step)
     return Listing(cdiv(chunk, step) * step, _IN_FLIGHT, SHORT_KERNEL_WARPGROUPS)

@@ -28,10 +28,10 @@ from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import Route
-from jaxdeform._sampling.image_gradient.by_bins.buckets import Buckets
-from jaxdeform._sampling.image_gradient.by_bins.lists import Bin, Listing, Lists, list_samples
+from jaxdeform._sampling.image_gradient.by_bins.buckets import SharedBuckets
+from jaxdeform._sampling.image_gradient.by_bins.lists import BinList, Listing, Lists, list_samples
 from jaxdeform._sampling.image_gradient.by_bins.seams import Seams
-from jaxdeform._sampling.image_gradient.by_bins.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bins.tiles import CellTiles
 from jaxdeform._sampling.image_gradient.by_bins.walk import Walk, Walker
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
@@ -43,8 +43,8 @@ from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index, total, u
 class ByBins(Route):
     name = "bins"
 
-    tiles: Tiles
-    subwarp: Subwarp  # whose tiles are the slabs
+    tiles: CellTiles
+    subwarp: Subwarp
     batch: int  # samples, which are a multiple of 128
     words: int  # of a sample's entry: its row, any weight, and its fractions
     part: int  # samples, which are a multiple of that
@@ -55,10 +55,10 @@ class ByBins(Route):
 
     @property
     def scratch(self) -> list[Any]:
-        """A block's sums, and its `Buckets`."""
+        """A block's sums, and its `SharedBuckets`."""
         vectors = math.prod(self.tiles.reach) * self.subwarp.lanes
         sums = shared_memory.array(vectors, jnp.float32, self.subwarp.width)
-        return [sums, *Buckets.arrays(self.batch, self.words, self.tiles.cells)]
+        return [sums, *SharedBuckets.arrays(self.batch, self.words, self.tiles.cells)]
 
     @property
     def shared_bytes(self) -> int:
@@ -71,7 +71,7 @@ def sum_by_bins(
     tiles, subwarp, seams = config.tiles, config.subwarp, Seams(config.tiles)
 
     def new_block(number: Array, vector: Array, inputs: Any, scratch: Sequence[Ref]) -> _Block:
-        (lists, points, cotangent), sums, buckets = inputs, scratch[0], Buckets(*scratch[1:])
+        (lists, points, cotangent), sums, buckets = inputs, scratch[0], SharedBuckets(*scratch[1:])
         return _Block(
             config, sampler, layout, lists, points, cotangent, number, vector, sums, buckets
         )
@@ -119,9 +119,9 @@ def sum_by_bins(
     inputs, bins, depth = (lists, points, cotangent), lists.bins.shape[:3], like.shape[-1]
     run = functools.partial(grid.run_resident, scratch=config.scratch, residency=config.residency)
     parts = Spec((len(lists.owners), math.prod(tiles.reach), depth), jnp.float32)
-    parts = run(sum_extra_parts, (inputs,), parts, blocks=len(lists.owners) * subwarp.tiles)
+    parts = run(sum_extra_parts, (inputs,), parts, blocks=len(lists.owners) * subwarp.slabs)
     out = [like, Spec((*bins, seams.slots, depth), jnp.float32)][: 1 + bool(seams.slots)]
-    out = run(sum_bins, (inputs, parts), out, blocks=math.prod(bins) * subwarp.tiles)
+    out = run(sum_bins, (inputs, parts), out, blocks=math.prod(bins) * subwarp.slabs)
     if not seams.slots:
         return out[0]
     return seams.join(out[1], out[0], subwarp.width, config.listing.warpgroups)
@@ -129,7 +129,7 @@ def sum_by_bins(
 
 def _item_and_vector(subwarp: Subwarp, block: Array) -> tuple[Array, Array]:
     """A block's bin or part, and the vector of a row that this thread always has."""
-    item, slab = split_index(block + registers.zeros(dtype=jnp.int32), subwarp.tiles)
+    item, slab = split_index(block + registers.zeros(dtype=jnp.int32), subwarp.slabs)
     return item, subwarp.vector(slab)
 
 
@@ -144,7 +144,7 @@ class _Block:
     number: Array  # of its bin
     vector: Array
     sums: Ref  # (the pixels that a tile reaches * lanes, width)
-    buckets: Buckets
+    buckets: SharedBuckets
 
     @property
     def place(self) -> list[Array]:
@@ -159,7 +159,7 @@ class _Block:
 
         self._for_each_pixel(visit)
 
-    def add_part(self, bin: Bin, part: Index) -> None:
+    def add_part(self, bin: BinList, part: Index) -> None:
         """Parts take a bin's batches in turn, and batches take its samples in turn, 32 at a time.
 
         So each batch covers the whole tile, and its buckets are of much the same length.
@@ -215,7 +215,7 @@ class _Block:
         return jnp.where(exists, image, images), query, group, point
 
     def _entry(self, place: Sequence[Array], loaded: Any) -> tuple[Array, Array, Array]:
-        """For `Buckets.sort`."""
+        """For `SharedBuckets.sort`."""
         sample = Sample.at(self.sampler, self.points, *place, numbers=loaded)
         numbers: list[Any] = [] if self.points.weights is None else [sample.weight]
         numbers += [axis.fraction for axis in sample.stencil.axes if self.sampler.span > 1]

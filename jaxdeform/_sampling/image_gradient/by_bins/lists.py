@@ -22,7 +22,7 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient.by_bins.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bins.tiles import CellTiles
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, starts, unravel
@@ -37,7 +37,7 @@ class Listing:
     warpgroups: int
 
 
-class Bin(NamedTuple):
+class BinList(NamedTuple):
     """So that no block has too much to do, a crowded bin has extra parts, for other blocks."""
 
     first: Array  # in `Lists.samples`
@@ -50,12 +50,12 @@ class Lists(NamedTuple):
     """Arrays outside a kernel, and refs inside."""
 
     samples: Any  # (images * groups * queries * points,): each one's number in its plane
-    bins: Any  # (tiles, images, groups, 4): the fields of `Bin`
+    bins: Any  # (tiles, images, groups, 4): the fields of `BinList`
     owners: Any  # (the most extra parts that there can be,): each one's bin
     taken: Any  # (1 + images * groups,): the extra parts that there are, then each plane's samples
 
-    def bin(self, number: Array) -> Bin:
-        return Bin(*registers.unpack(memory.load(self.bins, number, len(Bin._fields))))
+    def bin(self, number: Array) -> BinList:
+        return BinList(*registers.unpack(memory.load(self.bins, number, len(BinList._fields))))
 
     def owner(self, part: Array) -> Array:
         """An extra part's bin, masked if there is no such part."""
@@ -64,7 +64,7 @@ class Lists(NamedTuple):
 
 
 def list_samples(
-    config: Listing, sampler: Sampler, tiles: Tiles, points: Points, part: int
+    config: Listing, sampler: Sampler, tiles: CellTiles, points: Points, part: int
 ) -> Lists:
     """A bin has an extra part for each `part` samples, or fewer, beyond the first so many."""
     images, queries, groups, taps = points.shape
@@ -99,7 +99,7 @@ def list_samples(
     return Lists(listed, bins, owners, taken)
 
 
-def _rank(config: Listing, sampler: Sampler, tiles: Tiles, points: Points, table: Shape) -> Any:
+def _rank(config: Listing, sampler: Sampler, tiles: CellTiles, points: Points, table: Shape) -> Any:
     """Each sample's tile, and its rank among its chunk's samples there; and a `table` of counts."""
     images, queries, groups, taps = points.shape
     samples, step = queries * taps, config.samples_in_flight * WARP
@@ -176,12 +176,14 @@ def _plan(config: Listing, counts: Array, samples: int, part: int) -> Any:
 
         length = unrolled(cdiv(vectors, WARP), add_up, registers.zeros(dtype=jnp.int32))
         parts, _ = split_index(jnp.maximum(length - 1, 0), part)
-        bin = Bin(plane * samples + take(1 + plane, length), length, take(0 * plane, parts), parts)
+        bin = BinList(
+            plane * samples + take(1 + plane, length), length, take(0 * plane, parts), parts
+        )
         memory.store(records, number, registers.pack(bin), where=exists & (lane == 0))
         loop(warp.iterations(parts, WARP), claim, None)
 
     out = (
-        Spec((*bins, len(Bin._fields)), jnp.int32),
+        Spec((*bins, len(BinList._fields)), jnp.int32),
         Spec((most_parts(planes, samples, part),), jnp.int32),
         jnp.zeros(1 + planes, jnp.int32),
         counts,

@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxdeform._mosaic import grid, memory
 from jaxdeform._mosaic.memory import Ref, masked
-from jaxdeform._sampling.image_gradient.by_bins.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bins.tiles import CellTiles
 from jaxdeform._shapes.indexing import Shape, every, pick, ravel, starts, total, unravel
 
 
@@ -25,7 +25,7 @@ from jaxdeform._shapes.indexing import Shape, every, pick, ravel, starts, total,
 class Seams:
     """A tile has a slot for each pixel of its two faces across each axis that has seams."""
 
-    tiles: Tiles
+    tiles: CellTiles
 
     @property
     def slots(self) -> int:

@@ -16,7 +16,7 @@ from jaxdeform._shapes.indexing import Shape, cdiv, every, ravel, split_index, u
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class CellTiles:
     image: Shape
     halo: int
     edges: Shape  # of a tile, in cells

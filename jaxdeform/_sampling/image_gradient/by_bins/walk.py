@@ -19,8 +19,8 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import Subwarp
-from jaxdeform._sampling.image_gradient.by_bins.buckets import Buckets
-from jaxdeform._sampling.image_gradient.by_bins.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bins.buckets import SharedBuckets
+from jaxdeform._sampling.image_gradient.by_bins.tiles import CellTiles
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, total, unravel
 
 STRIPS = 2 * warp.IN_A_WARPGROUP
@@ -36,9 +36,9 @@ class Walk:
 @dataclasses.dataclass(frozen=True)
 class Walker:
     config: Walk
-    tiles: Tiles
+    tiles: CellTiles
     subwarp: Subwarp
-    buckets: Buckets
+    buckets: SharedBuckets
     sums: Ref  # (the tile's pixels * lanes, width)
     # From whether an entry exists, and its words, to this lane's vector and each corner's factor.
     read: Callable[[Array, Array], tuple[Array, Sequence[Any]]]

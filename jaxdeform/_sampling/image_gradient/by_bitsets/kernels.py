@@ -31,7 +31,7 @@ from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_bitsets import bitsets
-from jaxdeform._sampling.image_gradient.by_bitsets.tiles import Tiles
+from jaxdeform._sampling.image_gradient.by_bitsets.tiles import LevelTiles
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import coefficient
 from jaxdeform._sampling.samples import Points, Sample
@@ -78,7 +78,7 @@ def sum_by_bitsets(
     config: ByBitsets, sampler: LevelSampler, like: Spec, points: Points, cotangent: Array
 ) -> Array:
     images, queries, groups, _ = points.shape
-    tiles, subwarp, most = Tiles.of(sampler, config.edges), config.subwarp, max(sampler.points)
+    tiles, subwarp, most = LevelTiles.of(sampler, config.edges), config.subwarp, max(sampler.points)
     # Tiles count backwards here: coarse levels, whose tiles have the most samples, go first.
     sets = tiles.count, images, groups
 

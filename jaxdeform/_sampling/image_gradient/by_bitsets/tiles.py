@@ -43,13 +43,13 @@ class Level:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class LevelTiles:
     sampler: LevelSampler
     levels: Sequence[Level]
     firsts: Sequence[int]  # each level's first tile, and then their count
 
     @classmethod
-    def of(cls, sampler: LevelSampler, edges: Sequence[int]) -> "Tiles":
+    def of(cls, sampler: LevelSampler, edges: Sequence[int]) -> "LevelTiles":
         levels, firsts, first_pixel, first_point = [], [0], 0, 0
         for size, points, edge in zip(sampler.levels, sampler.points, edges, strict=True):
             down, across = (cdiv(n, edge) for n in size)

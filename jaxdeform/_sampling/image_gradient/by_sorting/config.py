@@ -12,28 +12,28 @@ from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import choose
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS, are_sparse, row_subwarp
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import entry_words
-from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
 from jaxdeform._sampling.image_gradient.by_sorting.counting.chunks import Chunking
 from jaxdeform._sampling.image_gradient.by_sorting.counting.kernels import CountingSort, Parts
+from jaxdeform._sampling.image_gradient.by_sorting.counting.zones import Zones
 from jaxdeform._sampling.image_gradient.by_sorting.kernels import BySorting
 from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 from jaxdeform._sampling.layouts import Layout, Sums
 from jaxdeform._sampling.positions import LevelSampler
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
-from jaxdeform._shapes.indexing import cdiv, even_part
+from jaxdeform._shapes.indexing import cdiv, even_size
 
 _PREFETCHES = 2  # rows, for each lane
 _CACHED_BYTES = 2**26  # more than most cards have of L2
-# A block's samples. Fewer would be mostly its set-up. A larger band's entries would take shared
+# A block's samples. Fewer would be mostly its set-up. A larger zone's entries would take shared
 # memory from the L1 cache, which limits how many scattered loads can be in flight.
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 256, 2048
-_SMALLEST_BAND, _LARGEST_BAND, _MOST_STAGED = 300, 1024, 12 * WARPGROUP
-# Each warp has a counter for every band, and then for every cell of a band.
-_MOST_BANDS, _MOST_BITS = 2048, 10
-# Each chunk has a run for each band, so their table grows with the square of a plane's samples.
+_SMALLEST_ZONE, _LARGEST_ZONE, _MOST_STAGED = 300, 1024, 12 * WARPGROUP
+# Each warp has a counter for every zone, and then for every cell of a zone.
+_MOST_ZONES, _MOST_BITS = 2048, 10
+# Each chunk has a run for each zone, so their table grows with the square of a plane's samples.
 _LARGEST_PLANE = 2**20
-# Sharing out crowded bands takes two more launches, and one block sorts this many soon enough.
+# Sharing out crowded zones takes two more launches, and one block sorts this many soon enough.
 _MOST_UNSPLIT = 2**14
 
 
@@ -42,8 +42,8 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     subwarp = row_subwarp(x, layout)
     rows_in_flight = max(subwarp.lanes, 4)  # a row for each lane, but enough to hide a miss
     # Where finding the samples is most of the work, half as many lanes repeat it.
-    whole_tiles = layout.contiguous(x.shape[-1]) % (subwarp.lanes * subwarp.width) == 0
-    if subwarp.lanes >= 4 and whole_tiles and are_sparse(sampler, points):
+    whole_slabs = layout.contiguous(x.shape[-1]) % (subwarp.lanes * subwarp.width) == 0
+    if subwarp.lanes >= 4 and whole_slabs and are_sparse(sampler, points):
         rows_in_flight = 16 // subwarp.lanes  # the rows are twice as long for each lane
         subwarp = Subwarp(2 * subwarp.width, subwarp.vectors // 2, subwarp.lanes // 2)
 
@@ -93,28 +93,28 @@ def _counting_sort(
     images, queries, groups, taps = points.shape
     planes, samples = images * groups, queries * taps
     share = points.count // (4 * device.multiprocessors)
-    band = max(min(share, _LARGEST_BAND), _SMALLEST_BAND, 3 * samples // _MOST_BANDS)
-    bands, usual = _bands(sampler, queries, taps, band)
-    chunk = even_part(samples, min(max(share, 2 * bands.count, _SMALLEST_CHUNK), _LARGEST_CHUNK))
-    in_flight = even_part(cdiv(chunk, WARPGROUP), 4)
+    zone = max(min(share, _LARGEST_ZONE), _SMALLEST_ZONE, 3 * samples // _MOST_ZONES)
+    zones, usual = _zones(sampler, queries, taps, zone)
+    chunk = even_size(samples, min(max(share, 2 * zones.count, _SMALLEST_CHUNK), _LARGEST_CHUNK))
+    in_flight = even_size(cdiv(chunk, WARPGROUP), 4)
     chunk = cdiv(chunk, in_flight * WARPGROUP) * in_flight * WARPGROUP
 
     # Tiny planes and empty cells leave blocks with little to do. The radix sort's launches cost
     # about as much as 32 blocks a multiprocessor, and 256 of its samples as much as one more.
-    blocks = planes * (cdiv(samples, chunk) + bands.count + sampler.cells // 512)
+    blocks = planes * (cdiv(samples, chunk) + zones.count + sampler.cells // 512)
     pays = blocks <= 32 * device.multiprocessors + points.count // 256
-    if samples > _LARGEST_PLANE or bands.count > _MOST_BANDS:
+    if samples > _LARGEST_PLANE or zones.count > _MOST_ZONES:
         return None, False
 
-    # A band usually has at most three standard deviations more than its share.
+    # A zone usually has at most three standard deviations more than its share.
     staged = min(cdiv(math.ceil(usual + 3 * math.sqrt(usual)), WARPGROUP) * WARPGROUP, _MOST_STAGED)
     part = max(2 * chunk, _LARGEST_CHUNK)
     parts = Parts(part, crowd=2 * part, samples_in_flight=2, counts_in_flight=8)
     sort = CountingSort(
-        bands,
+        zones,
         Chunking(chunk, in_flight),
         cdiv(samples, chunk),
-        samples_in_flight=even_part(staged // WARPGROUP, 5),
+        samples_in_flight=even_size(staged // WARPGROUP, 5),
         staged=staged,
         words=entry_words(sampler),
         parts=parts if samples > _MOST_UNSPLIT else None,
@@ -122,7 +122,7 @@ def _counting_sort(
     return sort, pays
 
 
-def _bands(sampler: Sampler, queries: int, taps: int, samples: int) -> tuple[Bands, float]:
+def _zones(sampler: Sampler, queries: int, taps: int, samples: int) -> tuple[Zones, float]:
     """The longest that usually have at most so many samples, and how many the fullest has."""
     cells, bits, usual = sampler.level_cells, [], []
     counts = sampler.points if isinstance(sampler, LevelSampler) else (taps,)
@@ -130,7 +130,7 @@ def _bands(sampler: Sampler, queries: int, taps: int, samples: int) -> tuple[Ban
         length = max(samples * n // max(queries * count, 1), 1)
         bits.append(min(length.bit_length() - 1, (n - 1).bit_length(), _MOST_BITS))
         usual.append(queries * count * min(2 ** bits[-1] / n, 1))
-    return Bands(cells, tuple(bits)), max(usual)
+    return Zones(cells, tuple(bits)), max(usual)
 
 
 def scratch_bytes(config: BySorting, sampler: Sampler, x: Spec, points: Points) -> int:

@@ -4,7 +4,7 @@
     cotangent  a row of `depth` channels for each sample, as the `Layout` says
     result     (images, pixels, groups, depth)
 
-The samples are sorted into buckets by cell. In `sum_pixels`, a subwarp owns a tile of one pixel's
+The samples are sorted into buckets by cell. In `sum_pixels`, a subwarp owns a slab of one pixel's
 channels, and adds up the buckets of the cells around it in a fixed order. A block owns a patch.
 
 Offsets can crowd any number of samples into one bucket. So that a pixel need not walk them all,
@@ -87,7 +87,7 @@ def sum_by_sorting(
     subwarp, segment = config.subwarp, config.segment
     image = sampler.levels[0] if len(sampler.levels) == 1 else (sampler.pixels,)
     patches = Patches.over(images, image, config.patch_height, config.patch_lanes)
-    row_threads = subwarp.tiles * subwarp.lanes
+    row_threads = subwarp.slabs * subwarp.lanes
 
     def sample_table(buckets: Buckets, cotangent: Ref, vector: Array) -> _Table:
         offset = layout.offset(points, vector, subwarp.width)
@@ -99,19 +99,19 @@ def sum_by_sorting(
 
         return _Table(entry, lambda row: subwarp.load(sums, row + vector, vector))
 
-    def prefetch_rows(buckets: Buckets, cotangent: Ref, cells: list[_Range], tile: Array) -> None:
+    def prefetch_rows(buckets: Buckets, cotangent: Ref, cells: list[_Range], slab: Array) -> None:
         """Each pixel asks for one cell's rows, so that only a walk's first loads miss L2."""
         first = total(jnp.where(cell.corners[0] == 0, cell.first, 0) for cell in cells)
         length = total(jnp.where(cell.corners[0] == 0, cell.length, 0) for cell in cells)
-        offset = layout.offset(points, tile * subwarp.lanes, subwarp.width)
+        offset = layout.offset(points, slab * subwarp.lanes, subwarp.width)
         own = [i * subwarp.lanes + subwarp.lane() for i in range(config.prefetches)]
         for row, _ in [buckets.entry(n < length, first + n, []) for n in own]:
             memory.prefetch(cotangent, row + offset, subwarp.width)
 
     def sum_segments(thread: Array, buckets: Buckets, cotangent: Ref, sums: Ref) -> None:
         # A segment's number is `first entry // segment`, so it holds the entry `last`.
-        number, tile, _ = unravel(thread, (-1, subwarp.tiles, subwarp.lanes))
-        last, vector = number * segment + (segment - 1), subwarp.vector(tile)
+        number, slab, _ = unravel(thread, (-1, subwarp.slabs, subwarp.lanes))
+        last, vector = number * segment + (segment - 1), subwarp.vector(slab)
         exists = last < points.count
         bucket = masked(memory.load(buckets.owners, number, where=exists), exists)
         first, length = buckets.extent(bucket)
@@ -129,8 +129,8 @@ def sum_by_sorting(
         pixel, thread = patches.pixel_and_thread(thread, groups * row_threads)
         image, pixel = split_index(pixel, sampler.pixels)
         pixel = sampler.pixels - 1 - pixel  # coarse levels, which have the longest walks, go first
-        group, tile, _ = unravel(thread, (groups, subwarp.tiles, subwarp.lanes))
-        vector, valid = subwarp.vector(tile), image < images
+        group, slab, _ = unravel(thread, (groups, subwarp.slabs, subwarp.lanes))
+        vector, valid = subwarp.vector(slab), image < images
         segments, rests = [], []
         for cell, corner in sampler.cells_around(pixel):
             first, length = buckets.extent(masked(buckets.number(image, cell, group), valid))
@@ -139,7 +139,7 @@ def sum_by_sorting(
             rests.append(_Range(first + whole * segment, rest, [corner]))
 
         if config.prefetches:
-            prefetch_rows(buckets, cotangent, rests, tile)
+            prefetch_rows(buckets, cotangent, rests, slab)
 
         # A segment's row takes no looking up, so each lane works it out alone.
         alone, table = Subwarp(subwarp.width, 1, 1), segment_table(sums, vector)

@@ -1,4 +1,4 @@
-"""Sorts each chunk of a plane's samples by band.
+"""Sorts each chunk of a plane's samples by zone.
 
     points  (images, queries, groups, points), each with coordinates
     result  `Chunks`
@@ -18,8 +18,8 @@ from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
 from jaxdeform._sampling.image_gradient.by_sorting.counting.counters import Counters
+from jaxdeform._sampling.image_gradient.by_sorting.counting.zones import Zones
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
 from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index, unravel
@@ -30,19 +30,19 @@ class Chunking:
     chunk: int  # samples, which are a multiple of 128 times the next, and fewer than 2**16
     samples_in_flight: int
 
-    def scratch(self, bands: Bands) -> list[Any]:
+    def scratch(self, zones: Zones) -> list[Any]:
         """Each sample's cell and its key, and the `Counters`."""
-        return [shared_memory.array(self.chunk, jnp.int32)] * 2 + Counters.arrays(bands.count)
+        return [shared_memory.array(self.chunk, jnp.int32)] * 2 + Counters.arrays(zones.count)
 
 
 class Chunks(NamedTuple):
     """Arrays outside a kernel, and refs inside."""
 
-    keys: Any  # (planes, samples): a sample's number in its plane, joined to its place in its band
-    extents: Any  # (planes, chunks, bands, 2): where in its chunk each run starts and ends
+    keys: Any  # (planes, samples): a sample's number in its plane, joined to its place in its zone
+    extents: Any  # (planes, chunks, zones, 2): where in its chunk each run starts and ends
 
 
-def sort_by_band(config: Chunking, bands: Bands, sampler: Sampler, points: Points) -> Chunks:
+def sort_by_zone(config: Chunking, zones: Zones, sampler: Sampler, points: Points) -> Chunks:
     images, queries, groups, taps = points.shape
     samples, in_flight = queries * taps, config.samples_in_flight
     chunks, iterations = cdiv(samples, config.chunk), config.chunk // (in_flight * WARPGROUP)
@@ -61,19 +61,19 @@ def sort_by_band(config: Chunking, bands: Bands, sampler: Sampler, points: Point
             for position, place, numbers in zip(own, places, loaded, strict=True):
                 sample = Sample.at(sampler, points, *place, numbers=numbers)
                 cell, inside = sample.stencil.cell()
-                cell = masked(bands.locate(cell), sample.valid & inside)
-                counters.count(bands.split(cell)[0], cell >= 0)
+                cell = masked(zones.locate(cell), sample.valid & inside)
+                counters.count(zones.split(cell)[0], cell >= 0)
                 shared_memory.store(cells, position, cell, registers.always())
 
-        def store_extent(band: Array, extent: Array) -> None:
-            index = ravel((plane, chunk, band), out.extents.shape[:3])
-            memory.store(out.extents, index, extent, where=band < bands.count)
+        def store_extent(zone: Array, extent: Array) -> None:
+            index = ravel((plane, chunk, zone), out.extents.shape[:3])
+            memory.store(out.extents, index, extent, where=zone < zones.count)
 
         def place_next(i: Index, _: None) -> None:
             for position in positions(i, in_flight):
-                band, cell = bands.split(shared_memory.load(cells, position, registers.always()))
-                index, key = counters.take(band, band >= 0), bands.join(first + position, cell)
-                shared_memory.store(keys, index, key, band >= 0)
+                zone, cell = zones.split(shared_memory.load(cells, position, registers.always()))
+                index, key = counters.take(zone, zone >= 0), zones.join(first + position, cell)
+                shared_memory.store(keys, index, key, zone >= 0)
 
         def write_next(i: Index, _: None) -> None:
             for position in positions(i, in_flight):
@@ -89,10 +89,10 @@ def sort_by_band(config: Chunking, bands: Bands, sampler: Sampler, points: Point
 
     out = Chunks(
         Spec((images * groups, samples), jnp.int32),
-        Spec((images * groups, chunks, bands.count, 2), jnp.uint16),
+        Spec((images * groups, chunks, zones.count, 2), jnp.uint16),
     )
     inputs, blocks = (points._replace(weights=None),), images * chunks * groups
-    return grid.run_blocks(sort_chunks, inputs, out, blocks=blocks, scratch=config.scratch(bands))
+    return grid.run_blocks(sort_chunks, inputs, out, blocks=blocks, scratch=config.scratch(zones))
 
 
 def positions(iteration: Index, in_flight: int) -> list[Array]:

@@ -1,12 +1,12 @@
-"""Sorts each band's samples by cell, and writes their entries.
+"""Sorts each zone's samples by cell, and writes their entries.
 
     points  (images, queries, groups, points), each with coordinates and a weight
     result  `Buckets`
 
-In `sort_bands` a block owns a band of a plane. It puts the entries in order in shared memory, as
+In `sort_zones` a block owns a zone of a plane. It puts the entries in order in shared memory, as
 far as they fit: scattered stores would double its time.
 
-Offsets can crowd any number of samples into one band. So a crowded band is left to a block for each
+Offsets can crowd any number of samples into one zone. So a crowded zone is left to a block for each
 part of it. In `count_parts` those count their own samples, and in `sort_parts` they place them
 after those of the parts before.
 """
@@ -26,14 +26,14 @@ from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets
-from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
 from jaxdeform._sampling.image_gradient.by_sorting.counting.chunks import (
     Chunking,
-    sort_by_band,
+    sort_by_zone,
 )
 from jaxdeform._sampling.image_gradient.by_sorting.counting.counters import Counters
 from jaxdeform._sampling.image_gradient.by_sorting.counting.runs import Runs
 from jaxdeform._sampling.image_gradient.by_sorting.counting.sorter import Sorter, Task
+from jaxdeform._sampling.image_gradient.by_sorting.counting.zones import Zones
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
@@ -42,10 +42,10 @@ from jaxdeform._shapes.indexing import Index, cdiv, split_index
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """A plane has a block for every so many entries, which works only if their band is crowded."""
+    """A plane has a block for every so many entries, which works only if their zone is crowded."""
 
-    samples: int  # under 2**15, since a band's first part can have nearly twice as many
-    crowd: int  # the most samples that a band's own block sorts, which are at least a part's
+    samples: int  # under 2**15, since a zone's first part can have nearly twice as many
+    crowd: int  # the most samples that a zone's own block sorts, which are at least a part's
     samples_in_flight: int
     counts_in_flight: int
 
@@ -54,7 +54,7 @@ class Parts:
 class CountingSort(Route):
     name = "counting-sort"
 
-    bands: Bands
+    zones: Zones
     chunking: Chunking
     chunks: int  # the most that a plane has
     samples_in_flight: int
@@ -64,34 +64,34 @@ class CountingSort(Route):
 
     @property
     def scratch(self) -> list[Any]:
-        """The staged entries, which only `sort_bands` has; the `Counters`; and the `Runs`."""
+        """The staged entries, which only `sort_zones` has; the `Counters`; and the `Runs`."""
         staged = shared_memory.array(self.staged, jnp.int32, self.words)
-        return [staged, *Counters.arrays(2**self.bands.most_bits), *Runs.arrays(self.chunks)]
+        return [staged, *Counters.arrays(2**self.zones.most_bits), *Runs.arrays(self.chunks)]
 
     @property
     def shared_bytes(self) -> int:
-        return max(map(shared_memory.size, (self.chunking.scratch(self.bands), self.scratch)))
+        return max(map(shared_memory.size, (self.chunking.scratch(self.zones), self.scratch)))
 
 
 def sort_by_counting(
     config: CountingSort, sampler: Sampler, points: Points, layout: Layout, width: int, segment: int
 ) -> Buckets:
     """Rows are counted in vectors of `width`. Samples outside the image get no entry."""
-    bands, parts = config.bands, config.parts
-    chunks = sort_by_band(config.chunking, bands, sampler, points)
-    (planes, samples), task = chunks.keys.shape, Task(bands, sampler, layout, width, segment)
+    zones, parts = config.zones, config.parts
+    chunks = sort_by_zone(config.chunking, zones, sampler, points)
+    (planes, samples), task = chunks.keys.shape, Task(zones, sampler, layout, width, segment)
 
-    def new_sorter(plane: Array, band: Array, in_flight: int, inputs: Any, scratch: Any) -> Sorter:
+    def new_sorter(plane: Array, zone: Array, in_flight: int, inputs: Any, scratch: Any) -> Sorter:
         (points, chunks), counters, runs = inputs, Counters(*scratch[:2]), Runs(*scratch[2:])
         counters.clear()
-        extent = runs.load(chunks.extents, plane, band, config.chunking.chunk, counters)
-        return Sorter(task, in_flight, points, chunks.keys, counters, runs, plane, band, *extent)
+        extent = runs.load(chunks.extents, plane, zone, config.chunking.chunk, counters)
+        return Sorter(task, in_flight, points, chunks.keys, counters, runs, plane, zone, *extent)
 
-    def sort_bands(
+    def sort_zones(
         block: Array, _: Array, inputs: Any, out: Any, staged: Ref, *scratch: Ref
     ) -> None:
-        plane, band = split_index(block + registers.zeros(dtype=jnp.int32), bands.count)
-        own = new_sorter(plane, band, config.samples_in_flight, inputs, scratch)
+        plane, zone = split_index(block + registers.zeros(dtype=jnp.int32), zones.count)
+        own = new_sorter(plane, zone, config.samples_in_flight, inputs, scratch)
         buckets, part_owners = out
         length = jnp.where(own.length <= parts.crowd, own.length, 0) if parts else own.length
 
@@ -110,9 +110,9 @@ def sort_by_counting(
         shared_memory.barrier()
         _for_each(0, jnp.minimum(length, config.staged), write)
 
-        # After a plane's last band is the room that its samples outside the image have left.
+        # After a plane's last zone is the room that its samples outside the image have left.
         end = own.first + own.length
-        following = jnp.where(band < bands.count - 1, end, samples)
+        following = jnp.where(zone < zones.count - 1, end, samples)
 
         def disown(number: Array, exists: Array) -> None:
             memory.store(buckets.owners, number, 0 * number - 1, where=exists)
@@ -122,7 +122,7 @@ def sort_by_counting(
         if parts:
 
             def claim(part: Array, exists: Array) -> None:
-                owner = masked(band, (own.length > parts.crowd) & (part * parts.samples < end))
+                owner = masked(zone, (own.length > parts.crowd) & (part * parts.samples < end))
                 memory.store(part_owners, plane * part_owners.shape[1] + part, owner, where=exists)
 
             _for_each(_cdiv(own.first, parts.samples), _cdiv(following, parts.samples), claim)
@@ -130,39 +130,39 @@ def sort_by_counting(
     buckets, inputs = Buckets.types(sampler, points, segment), (points, chunks)
     out = buckets, Spec((planes, cdiv(samples, parts.samples)), jnp.int32) if parts else None
     buckets, part_owners = grid.run_blocks(
-        sort_bands, (inputs,), out, blocks=planes * bands.count, scratch=config.scratch
+        sort_zones, (inputs,), out, blocks=planes * zones.count, scratch=config.scratch
     )
     if not parts:
         return buckets
-    return _sort_crowded(parts, bands, new_sorter, inputs, config.scratch[1:], part_owners, buckets)
+    return _sort_crowded(parts, zones, new_sorter, inputs, config.scratch[1:], part_owners, buckets)
 
 
 def _sort_crowded(
     config: Parts,
-    bands: Bands,
+    zones: Zones,
     new_sorter: Callable[..., Sorter],
     inputs: Any,
     scratch: Sequence[Any],
     owners: Array,
     buckets: Buckets,
 ) -> Buckets:
-    """`owners` is `(planes, parts)`: the band of each part's first entry, masked unless crowded."""
-    (planes, parts), cells = owners.shape, 2**bands.most_bits
+    """`owners` is `(planes, parts)`: the zone of each part's first entry, masked unless crowded."""
+    (planes, parts), cells = owners.shape, 2**zones.most_bits
 
     def with_part(block: Array, inputs: Any, owners: Ref, scratch: Any, then: Any) -> None:
         """If this block has a part, counts it and calls `then(sorter, part, start, end)`."""
         block += registers.zeros(dtype=jnp.int32)
-        (plane, part), band = split_index(block, parts), memory.load(owners, block)
+        (plane, part), zone = split_index(block, parts), memory.load(owners, block)
 
         def count() -> None:
-            own = new_sorter(plane, band, config.samples_in_flight, inputs, scratch)
+            own = new_sorter(plane, zone, config.samples_in_flight, inputs, scratch)
             start = part * config.samples - own.first
             end = jnp.minimum(start + config.samples, own.length)
             start = jnp.where(start >= config.samples, start, 0)  # the first takes all before it
             own.count(start, end)
             then(own, part, start, end)
 
-        when(warp.reduce_max(band) >= 0, count)
+        when(warp.reduce_max(zone) >= 0, count)
 
     def count_parts(
         block: Array, _: Array, inputs: Any, owners: Ref, out: Ref, *scratch: Ref

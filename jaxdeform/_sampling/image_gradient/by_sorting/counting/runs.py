@@ -1,4 +1,4 @@
-"""A band's runs, one in each chunk, as a single list that a block can index."""
+"""A zone's runs, one in each chunk, as a single list that a block can index."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,9 +28,9 @@ class Runs:
         return [shared_memory.array(pl.next_power_of_2(chunks), jnp.int32)] * 2
 
     def load(
-        self, extents: Ref, plane: Array, band: Array, chunk: int, counters: Counters
+        self, extents: Ref, plane: Array, zone: Array, chunk: int, counters: Counters
     ) -> tuple[Array, Array]:
-        """Fills the refs. Returns how many samples the plane has before the band, and in it.
+        """Fills the refs. Returns how many samples the plane has before the zone, and in it.
 
         The first is the sum of where the runs start in their chunks. So no block needs another's
         counts, and there is nothing to clear or to add up between the kernels.
@@ -39,7 +39,7 @@ class Runs:
         each = cdiv(slots, WARPGROUP)
         own = [registers.thread_index() * each + j for j in range(each)]
         pairs = [
-            memory.load(extents, ravel((plane, run, band), table), 2, where=run < table[1])
+            memory.load(extents, ravel((plane, run, zone), table), 2, where=run < table[1])
             for run in own
         ]
         firsts, ends = ([registers.unpack(p)[k].astype(jnp.int32) for p in pairs] for k in (0, 1))

@@ -1,4 +1,4 @@
-"""A block sorts a band's samples by cell, or a part of them. A thread owns every 128th.
+"""A block sorts a zone's samples by cell, or a part of them. A thread owns every 128th.
 
 The block goes through them twice, to count them and to place them, so there may be any number.
 """
@@ -14,10 +14,10 @@ from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._sampling.image_gradient.by_sorting.buckets import Buckets, entry_of
-from jaxdeform._sampling.image_gradient.by_sorting.counting.bands import Bands
 from jaxdeform._sampling.image_gradient.by_sorting.counting.chunks import place_of, positions
 from jaxdeform._sampling.image_gradient.by_sorting.counting.counters import Counters, Others
 from jaxdeform._sampling.image_gradient.by_sorting.counting.runs import Runs
+from jaxdeform._sampling.image_gradient.by_sorting.counting.zones import Zones
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
@@ -27,7 +27,7 @@ from jaxdeform._shapes.indexing import Index, split_index
 class Task(NamedTuple):
     """What all blocks have in common."""
 
-    bands: Bands
+    zones: Zones
     sampler: Sampler
     layout: Layout
     width: int  # of the vectors in which rows are counted
@@ -36,7 +36,7 @@ class Task(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sorter:
-    """A `start` and an `end` are positions in the list of the band's runs."""
+    """A `start` and an `end` are positions in the list of the zone's runs."""
 
     task: Task
     in_flight: int  # samples, for each thread
@@ -45,8 +45,8 @@ class Sorter:
     counters: Counters
     runs: Runs
     plane: Array
-    band: Array
-    first: Array  # the plane's samples in the bands before
+    zone: Array
+    first: Array  # the plane's samples in the zones before
     length: Array
 
     @property
@@ -65,7 +65,7 @@ class Sorter:
 
         def store(cell: Array, extent: Array) -> None:
             extent = registers.pack([self.first_entry + n for n in registers.unpack(extent)])
-            exists = cell < self.task.bands.extent(self.band)[1]
+            exists = cell < self.task.zones.extent(self.zone)[1]
             memory.store(out.bounds, self._bucket(out, cell), extent, where=exists & where)
 
         self.counters.lay_out(store, others)
@@ -73,7 +73,7 @@ class Sorter:
     def place(
         self, start: Index, end: Array, out: Buckets, store: Callable[[Array, Array, Array], None]
     ) -> None:
-        """Calls `store(its place in the band, its entry, whether it exists)` for each sample."""
+        """Calls `store(its place in the zone, its entry, whether it exists)` for each sample."""
         task, (image, group) = self.task, split_index(self.plane, self.points.shape[2])
 
         def place_next(i: Array, _: None) -> None:
@@ -90,17 +90,17 @@ class Sorter:
         loop(self._iterations(start, end), place_next, None)
 
     def _load(self, start: Index, end: Array, iteration: Array) -> Sequence[tuple[Array, ...]]:
-        """Of a thread's next samples: whether it exists, its number and its place in the band."""
+        """Of a thread's next samples: whether it exists, its number and its place in the zone."""
         own = [start + n for n in positions(iteration, self.in_flight)]
         keys = [
             memory.load(self.keys, self.plane * self.keys.shape[1] + index, where=position < end)
             for position, index in zip(own, self.runs.find(own), strict=True)
         ]
-        return [(n < end, *self.task.bands.split(key)) for n, key in zip(own, keys, strict=True)]
+        return [(n < end, *self.task.zones.split(key)) for n, key in zip(own, keys, strict=True)]
 
     def _iterations(self, start: Index, end: Array) -> Array:
         return warp.iterations(end - start, self.in_flight * WARPGROUP)
 
     def _bucket(self, out: Buckets, cell: Array) -> Array:
         image, group = split_index(self.plane, self.points.shape[2])
-        return out.number(image, self.task.bands.extent(self.band)[0] + cell, group)
+        return out.number(image, self.task.zones.extent(self.zone)[0] + cell, group)

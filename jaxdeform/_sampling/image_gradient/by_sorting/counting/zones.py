@@ -1,4 +1,4 @@
-"""Cuts a sampler's cells into bands: consecutive cells, whose samples one block sorts."""
+"""Cuts a sampler's cells into zones: consecutive cells, whose samples one block sorts."""
 
 import dataclasses
 
@@ -8,9 +8,9 @@ from jaxdeform._shapes.indexing import Shape, cdiv, pick, starts
 
 
 @dataclasses.dataclass(frozen=True)
-class Bands:
+class Zones:
     cells: Shape  # of each level
-    bits: Shape  # on each level, a band has `2**bits` cells
+    bits: Shape  # on each level, a zone has `2**bits` cells
 
     @property
     def count(self) -> int:
@@ -21,26 +21,26 @@ class Bands:
         return max(self.bits)
 
     def locate(self, cell: Array) -> Array:
-        """A cell's band and its place in that, joined."""
+        """A cell's zone and its place in that, joined."""
         firsts = starts(self.cells)
-        first_cell, first_band, bits = (
+        first_cell, first_zone, bits = (
             pick(cell, firsts, values) for values in (firsts[:-1], self._firsts[:-1], self.bits)
         )
-        band = (cell - first_cell) >> bits
-        return self.join(first_band + band, cell - first_cell - (band << bits))
+        zone = (cell - first_cell) >> bits
+        return self.join(first_zone + zone, cell - first_cell - (zone << bits))
 
-    def extent(self, band: Array) -> tuple[Array, Array]:
-        """A band's first cell, and how many it has."""
+    def extent(self, zone: Array) -> tuple[Array, Array]:
+        """A zone's first cell, and how many it has."""
         firsts = starts(self.cells)
-        first_cell, end, first_band, bits = (
-            pick(band, self._firsts, values)
+        first_cell, end, first_zone, bits = (
+            pick(zone, self._firsts, values)
             for values in (firsts[:-1], firsts[1:], self._firsts[:-1], self.bits)
         )
-        first = first_cell + ((band - first_band) << bits)
+        first = first_cell + ((zone - first_zone) << bits)
         return first, (end - first).clip(max=1 << bits)
 
     def join(self, number: Array, place: Array) -> Array:
-        """Any number, and a place in a band, in one word."""
+        """Any number, and a place in a zone, in one word."""
         return number << self.most_bits | place
 
     def split(self, word: Array) -> tuple[Array, Array]:
