@@ -13,7 +13,9 @@ MESHES ?= A100
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
 CUDA := $(shell [ -z "$(DRIVER)" ] || { [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12; })
 PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
-COMPILE = JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8
+# XLA takes the first ptxas on the PATH, even before its own package's.
+PTXAS = $$(dirname $(abspath $(COMPILER))/lib/*/site-packages/nvidia/*/bin/ptxas)
+COMPILE = PATH="$(PTXAS):$$PATH" JAX_PLATFORMS=cpu $(COMPILER)/bin/python -m pytest -n auto --maxprocesses 8
 MACHINE_CODE = tests/compile/test_machine_code.py
 
 .PHONY: test test-all test-compile test-notebooks test-porting notebooks docs pictures demo benchmark lint

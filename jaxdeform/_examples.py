@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 import jaxdeform as jd
+from jaxdeform._shapes.forms import as_array
 from jaxdeform._shapes.indexing import Shape
 
 _SHARED = "kernel", "bias"
@@ -31,7 +33,7 @@ class Example:
     differentiable: bool = True
 
     def __call__(self, arrays: Mapping[str, Any], **options: Any) -> Array:
-        integers = {name: (arrays[name] > 0).astype(np.int32) for name in self.integers}
+        integers = {name: _is_positive(as_array(arrays[name])) for name in self.integers}
         result = self.op(**{**arrays, **integers}, **self.options, **options)
         result = result[0] if isinstance(result, tuple) else result
         return result if self.differentiable else result.astype(np.float32)
@@ -42,6 +44,11 @@ class Example:
             name: random.uniform(-1, 1, batch * (name not in _SHARED) + shape).astype(dtype)
             for name, shape in self.shapes.items()
         }
+
+
+@jax.jit
+def _is_positive(array: Array) -> Array:
+    return (array > 0).astype(np.int32)
 
 
 EXAMPLES = [

@@ -38,7 +38,12 @@ def by_device_count(*arrays: Array, one: Function, several: Function) -> Sequenc
 
     Tracing cannot tell which it will be. Lowering can, and XLA then drops the other branch.
     """
-    return lax.cond(_several_p.bind(), several, one, *arrays)
+
+    def either(*arrays: Array) -> Sequence[Array]:
+        return lax.cond(_several_p.bind(), several, one, *arrays)
+
+    # So that a backward pass has the constant too, and not a residual, which XLA would not fold.
+    return jax.checkpoint(either, prevent_cse=False)(*arrays)
 
 
 def _lower_several(ctx: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import pathlib
 import re
+import shutil
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -86,3 +88,8 @@ def test_a_route_states_what_mosaic_allocates(name, card, monkeypatch):
     monkeypatch.setattr(core, "_smem_tree_size", counted)
     program.lowered(lambda types: on_card(card, types))
     assert max(sizes) > 0 and set(sizes) == {shared_memory.size(k.scratch) for k in kernels}
+
+
+def test_the_assembler_is_the_one_that_was_installed_for_this():
+    """Another on the machine could hide that CUDA 12's refuses something."""
+    assert pathlib.Path(shutil.which("ptxas")).is_relative_to(sys.prefix)

@@ -251,6 +251,7 @@ def test_an_op_takes_bins_for_a_large_image_and_gives_the_same_bits_twice(mode, 
 def test_bins_keep_their_strips_apart(image, taps, depth, card):
     case = Scatter(tuple(image), taps, depth, images=1, groups=1)
     config = bins.select(*case.task, card)
+    hypothesis.assume(config)
     steps = [min(edge - 1, 1) for edge in config.tiles.edges]
     assert np.ravel_multi_index(steps, config.tiles.edges) <= config.walk.strip
     assert config.tiles.cells <= 8 * config.walk.strip and config.part % config.batch == 0

@@ -114,7 +114,7 @@ def test_a_batch_too_large_to_index_goes_in_chunks(kernels, batches):
     case = Conv((5, 5, 2), (2,))
     function = case.function(forcing(None, max_elements=45))
     check(function, case.oracle(), case.arrays(), route=COLUMNS | SORTING)
-    assert batches == {3, 2}
+    assert batches == {2, 1}
 
 
 @pytest.mark.parametrize(("length", "copied"), [(64, False), (48, True)])

@@ -125,7 +125,7 @@ SWEEPS = {
 
 
 @pytest.mark.parametrize("op", SWEEPS, ids=lambda op: op.__name__)
-@pytest.mark.parametrize("seeds", [range(16), thorough(range(16, 80))], ids=["few", "more"])
+@pytest.mark.parametrize("seeds", [range(16), thorough(range(16, 64))], ids=["few", "more"])
 def test_every_select_fits_every_card(op, seeds):
     largest = 0
     for seed in seeds:

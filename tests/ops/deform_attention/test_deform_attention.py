@@ -104,7 +104,10 @@ DECODERS = {
 
 def taking(route, case):
     """An `implementation` whose gradient to the values goes by `BITSETS` or by `SORTING`."""
-    arrays, sampler = case.arrays(), LevelSampler(case.levels, case.border, "linear", case.counts)
+    arrays, sampler = (
+        case.arrays(),
+        LevelSampler.of(case.levels, case.border, "bilinear", case.counts),
+    )
     shape = 2, case.queries, case.heads, sum(case.counts), 2
     task = sampler, arrays["value"], Points(Spec(shape, f32), None)
     if route == BITSETS:
