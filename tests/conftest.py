@@ -53,7 +53,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Another card's routes change nothing in a test that runs no kernel."""
+    """Another card's routes change nothing in a test that runs no kernel, nor in conformance."""
     if config.option.capability:
         config.hook.pytest_deselected(items=[item for item in items if not _runs_kernels(item)])
         items[:] = filter(_runs_kernels, items)
@@ -61,7 +61,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _runs_kernels(item):
     parameters = getattr(getattr(item, "callspec", None), "params", {})
-    return "kernels" in item.fixturenames or parameters.get("implementation") == "pallas"
+    asks = "kernels" in item.fixturenames or parameters.get("implementation") == "pallas"
+    return asks and item.path.parent.name != "conformance"
 
 
 @pytest.fixture

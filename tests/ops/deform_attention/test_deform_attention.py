@@ -10,13 +10,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
-from jaxdeform._runtime.device import H100
-from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient.by_bitsets import config as bitsets
-from jaxdeform._sampling.image_gradient.by_sorting import config as sorting
-from jaxdeform._sampling.layouts import Sums
-from jaxdeform._sampling.positions import LevelSampler
-from jaxdeform._sampling.samples import Points
 from tests.support import reference
 from tests.support.harness import (
     ON_GPU,
@@ -37,8 +30,9 @@ from tests.support.routes import (
     BITSETS,
     SORTING,
     SUMS,
-    changed,
+    forcing,
     on,
+    selected,
     sorting_of,
 )
 
@@ -102,18 +96,9 @@ DECODERS = {
 }
 
 
-def taking(route, case):
+def taking(route):
     """An `implementation` whose gradient to the values goes by `BITSETS` or by `SORTING`."""
-    arrays, sampler = (
-        case.arrays(),
-        LevelSampler.of(case.levels, case.border, "bilinear", case.counts),
-    )
-    shape = 2, case.queries, case.heads, sum(case.counts), 2
-    task = sampler, arrays["value"], Points(Spec(shape, f32), None)
-    if route == BITSETS:
-        return changed(case.function(None), arrays, image_gradient=bitsets.select(*task))
-    by_sorting = sorting.select(*task, Sums(case.depth), H100)
-    return changed(case.function(None), arrays, image_gradient=by_sorting)
+    return forcing("bitsets" if route == BITSETS else "counting-sort")
 
 
 @cases(SMALL)
@@ -124,13 +109,17 @@ def test_matches_the_loop(case, implementation):
 
 @cases({name: SMALL[name] for name in ("detr", "d-fine")})
 def test_the_sorted_route_matches_the_loop(case, kernels):
-    check(case.function(taking(SORTING, case)), case.oracle(), case.arrays(), route=SUMS | SORTING)
+    check(case.function(taking(SORTING)), case.oracle(), case.arrays(), route=SUMS | SORTING)
 
 
 def test_tiles_of_every_size_and_with_many_samples(kernels):
     case = Attention(((33, 30), (9, 7), (3, 5)), (4, 2, 3), queries=270, heads=1, depth=24)
-    in_tiles = taking(BITSETS, case)
-    assert in_tiles.config.image_gradient.edges == (8, 4, 2)
+    in_tiles = taking(BITSETS)
+    assert selected(case.function(None), case.arrays(), route="bitsets").image_gradient.edges == (
+        8,
+        4,
+        2,
+    )
     function = case.function(in_tiles)
     check(function, xla_oracle(function), case.arrays(), route=SUMS | BITSETS)
 
@@ -230,4 +219,4 @@ def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
 @needs_gpu
 @cases(DECODERS)
 def test_large_decoders_in_tiles_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays(), taking(BITSETS, case), SUMS | BITSETS)
+    check_large(case.function(None), case.arrays(), taking(BITSETS), SUMS | BITSETS)

@@ -68,7 +68,8 @@ def fused_passes(case, card):
         return 0
     line = 32 if case.dtype == f32 else 64
     narrow_groups = case.offset_groups > 1 and case.x[-1] // case.offset_groups % line
-    too_wide = case.dtype == f32 and case.features > (128 if card.shared_memory > 2**17 else 64)
+    widest = 64 if card.shared_memory < 2**17 else 128 if case.dtype == f32 else 256
+    too_wide = case.features > widest
     return 1 if narrow_groups or too_wide else 2
 
 
