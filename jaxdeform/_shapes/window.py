@@ -105,6 +105,11 @@ class Window:
             max_dim((size + sum(pads) - extent) // step + 1, 0) for size, pads, extent, step in axes
         )
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a pixel may come under several windows."""
+        return any(self.covers(axis) > 1 and n != 1 for axis, n in enumerate(self.output))
+
     def pad(self, x: Array) -> tuple["Window", Array]:
         """Writes out padding that repeats the image, so that an op need know only zeros."""
         if not self.repeats:

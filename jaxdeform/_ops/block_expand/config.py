@@ -1,7 +1,10 @@
 """The tile sizes of `block_expand`'s and `block_shrink`'s kernels, the same on every card."""
 
 import dataclasses
+import math
 
+from jax import Array
+from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
 from jaxdeform._mosaic.memory import vector_width
@@ -23,8 +26,19 @@ class Config:
 
 def default(window: Window) -> Implementation:
     """Windows that do not overlap are a transposition, which XLA fuses with its neighbours."""
-    overlap = any(window.covers(axis) > 1 and n != 1 for axis, n in enumerate(window.output))
-    return None if overlap else "xla"
+    return None if window.overlaps else "xla"
+
+
+def takes_gather(window: Window, by_channel: bool, x: Array) -> bool:
+    """On a GPU, XLA transposes at half speed if the new last axis is short, as a few taps are.
+
+    With enough channels, a gather's reads are whole sectors, and it fuses with its neighbours too.
+    """
+    if any(map(is_symbolic_dim, x.shape)) or window.overlaps or not by_channel:
+        return False
+    padded = math.prod(n + sum(pads) for n, pads in zip(window.image, window.padding, strict=True))
+    modest = padded <= 2 * math.prod(window.image) and padded * x.shape[-1] < 2**31
+    return 1 < window.taps <= 16 and x.shape[-1] >= 32 and modest
 
 
 def select(window: Window, by_channel: bool, channels: int, dtype: DTypeLike) -> Config:

@@ -1,14 +1,15 @@
 """The passes of `block_expand` and `block_shrink`, each of which is the other's transpose."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
-from jax import Array
+from jax import Array, lax
 
 from jaxdeform._ops.block_expand import kernels, reference
-from jaxdeform._ops.block_expand.config import Config, select
+from jaxdeform._ops.block_expand.config import Config, select, takes_gather
 from jaxdeform._runtime.device import Device
-from jaxdeform._runtime.op import Op, Spec
+from jaxdeform._runtime.op import AsIfLarge, Op, Spec
 from jaxdeform._shapes.window import Window
 
 
@@ -28,6 +29,16 @@ class BlockExpand(_BlockOp):
 
     def reference(self, x: Array) -> list[Array]:
         return [reference.expand(self.window, self.by_channel, x)]
+
+    def on_xla(
+        self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None
+    ) -> list[Array]:
+        definition = functools.partial(self.batched_reference, batch_axes)
+        if not takes_gather(self.window, self.by_channel, *operands):
+            return definition(*operands)
+        gather = self.over_batch(lambda x: [reference.expand_by_gather(self.window, x)], batch_axes)
+        on_cpu = gather if form and not form.on_cpu else definition
+        return lax.platform_dependent(*operands, cpu=on_cpu, default=gather)
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         (x,) = operands

@@ -12,23 +12,25 @@ the kernel and the bias count only a tile's own outputs, and XLA adds up the spl
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdeform._mosaic import grid, memory, registers
+from jaxdeform._mosaic import grid, memory, registers, warp
 from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref
+from jaxdeform._ops.depthwise_conv import packing
 from jaxdeform._ops.depthwise_conv.epilogue import Epilogue
-from jaxdeform._ops.depthwise_conv.packing import Packing
 from jaxdeform._ops.depthwise_conv.sliding import Progression
 from jaxdeform._ops.depthwise_conv.view import View, add_product
 from jaxdeform._runtime.routes import Route
-from jaxdeform._shapes.indexing import cdiv, even_size, every, ravel, split_index
+from jaxdeform._shapes.indexing import Index, cdiv, even_size, every, ravel, split_index
 from jaxdeform._shapes.window import Window
+
+Sums = dict[str, list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,10 @@ class ThroughActivation(Route):
     width: int  # a thread's channels
     targets: int  # the most outputs of its tile
     gradient_threads: int
+
+
+def _every_tap(place: int, tap: int) -> bool:
+    return True
 
 
 def gradients(
@@ -59,9 +65,10 @@ def gradients(
     split_tiles = cdiv(images * image_tiles, cdiv(config.gradient_threads, vectors))
     splits = cdiv(images * image_tiles, split_tiles)
     own = range(halo, halo + tile)  # places count from the start of the halo
+    places = range(halo + tile) if wanted[0] else own
 
     def depthwise_fused_backward(
-        thread: Array, x: Ref, kernel: Ref, first_taps: Ref, epilogue: Epilogue, out: dict[str, Ref]
+        thread: Array, x: Ref, kernel: Ref, starts: Ref, epilogue: Epilogue, out: dict[str, Ref]
     ) -> None:
         split, vector = split_index(thread, vectors)
         weights = [
@@ -69,9 +76,13 @@ def gradients(
             for tap in range(taps)
         ]
 
-        def add_tile(i: Array, sums: dict[str, list[Array]]) -> dict[str, list[Array]]:
-            # A split's tiles follow each other, so a halo is what the thread has just read.
-            image, index = split_index(split * split_tiles + i, image_tiles)
+        def locate(i: Index) -> tuple[Array, Array]:
+            """A split's tiles follow each other, so a halo is what the thread has just read."""
+            return split_index(split * split_tiles + i, image_tiles)
+
+        def add_tile(i: Array, sums: Sums, counts: Callable[[int, int], Any] = _every_tap) -> Sums:
+            """`counts(place, tap)` says whether that tap reads the place's own sequence."""
+            image, index = locate(i)
             first = index * tile + (start - halo)
 
             def view(ref: Ref, shift: int = 0) -> View:
@@ -82,14 +93,6 @@ def gradients(
             source = functools.cache(lambda place: sources.load((place,)))
             zeros = registers.zeros(width)
 
-            packing = Packing(
-                first_taps, image, [Progression(first, 1, outputs)], [Progression(0, 1, taps)]
-            )
-
-            def counts(place: int, tap: int) -> Any:
-                """The last tap reads the output's own position."""
-                return tap == halo or packing.counts((place,), (tap,))
-
             def correlate(place: int) -> Array:
                 """In the forward kernel's order, so that both passes find the same sign."""
                 z = zeros
@@ -97,7 +100,6 @@ def gradients(
                     z = add_product(z, source(place + t), weights[t], counts(place, t))
                 return z
 
-            places = range(halo + tile) if "x" in out else own
             found = epilogue({(place,): correlate(place) for place in places}, vector, view)
             # Outside the output `dy` is zero, but the activation's slope there may be NaN.
             exists = {place: targets.has((place,)) for place in places}
@@ -106,19 +108,15 @@ def gradients(
             for place in own:
                 if "x" in out:
                     dx = dz[place] * weights[0]
-                    if first_taps is not None and halo:
-                        dx = registers.where(counts(place, 0), dx, zeros)
+                    if (counted := counts(place, 0)) is not True:
+                        dx = registers.where(counted, dx, zeros)
                     for t in range(1, taps):
                         dx = add_product(dx, dz[place - t], weights[t], counts(place - t, t))
                     view(out["x"], -low).store((place,), dx)
                 if "kernel" in out:
+                    real = [every([exists[place], counts(place, t)]) for t in range(taps)]
                     dkernel = [
-                        add_product(
-                            partial,
-                            source(place + t),
-                            dz[place],
-                            every([exists[place], counts(place, t)]),
-                        )
+                        add_product(partial, source(place + t), dz[place], real[t])
                         for t, partial in enumerate(sums["kernel"])
                     ]
                     sums = sums | {"kernel": dkernel}
@@ -126,8 +124,33 @@ def gradients(
                     sums = sums | {"bias": [sums["bias"][0] + dz[place]]}
             return sums
 
+        def starts_in(i: Index) -> Array:
+            image, index = locate(i)
+            return memory.load(starts, image * image_tiles + index, where=image < images)
+
+        def add_packed_tile(i: Array, state: tuple[Sums, Array]) -> tuple[Sums, Array]:
+            """Among masks, ptxas no longer starts a tile's loads together, which doubles its time.
+
+            So only the few tiles in which a sequence starts get them.
+            """
+            (sums, word), following = state, starts_in(i + 1)
+
+            def counts(place: int, tap: int) -> Any:
+                """Whether no sequence starts after the tap's pixel, up to the output's own."""
+                return tap == halo or word & (2 ** (halo - tap) - 1) << (place + tap + 1) == 0
+
+            masked = warp.reduce_max((word != 0).astype(jnp.int32))
+            # Each `zero` keeps the compiler from lifting what the branches share out of them.
+            sums = loop(1 - masked, lambda zero, sums: add_tile(i + zero, sums), sums)
+            sums = loop(masked, lambda zero, sums: add_tile(i + zero, sums, counts), sums)
+            return sums, following
+
         sums = {n: [registers.zeros(width)] * ref.shape[1] for n, ref in out.items() if n != "x"}
-        for name, rows in loop(split_tiles, add_tile, sums).items():
+        if starts is None:
+            sums = loop(split_tiles, add_tile, sums)
+        else:
+            sums, _ = loop(split_tiles, add_packed_tile, (sums, starts_in(0)))
+        for name, rows in sums.items():
             for row, values in enumerate(rows):
                 index = ravel((split, row, vector), (splits, len(rows), vectors))
                 memory.store(out[name], index, values, where=split < splits)
@@ -138,6 +161,10 @@ def gradients(
         "bias": jax.ShapeDtypeStruct((splits, 1, channels), jnp.float32),
     }
     out = {name: types[name] for name, asked in zip(types, wanted, strict=False) if asked}
-    inputs = x, kernel, first_taps, epilogue
+    starts = None  # a word for each tile
+    if first_taps is not None:
+        firsts = tile * jnp.arange(image_tiles) + (start - 2 * halo)
+        starts = packing.starts(window, first_taps, firsts, 2 * halo + tile)
+    inputs = x, kernel, starts, epilogue
     out = grid.run(depthwise_fused_backward, inputs, out, threads=splits * vectors)
     return [out.get("x"), *(out[n].sum(0) if n in out else None for n in ("kernel", "bias"))]

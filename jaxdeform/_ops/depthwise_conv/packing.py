@@ -40,6 +40,17 @@ def first_taps(window: Window, segment_ids: Array) -> Array:
     return jnp.maximum(taps - 1 - distance // dilation, 0)[..., None]
 
 
+def starts(window: Window, first_taps: Array, firsts: Array, count: int) -> Array:
+    """For each row and each of `firsts`, a word with bit `k` set if a sequence starts `k` later.
+
+    The window has no dilation, and `count`, of the bits, is under 32.
+    """
+    bits = lax.broadcasted_iota(jnp.int32, (1, len(firsts), count), 2)
+    places = jnp.clip(firsts[:, None] + bits[0], 0, first_taps.shape[1] - 1)
+    is_start = first_taps[:, places, 0] == window.taps - 1
+    return jnp.sum(jnp.where(is_start, 1 << bits, 0), -1)
+
+
 def depthwise_conv(window: Window, x: Array, kernel: Array, first_taps: Array) -> Array:
     """`reference.depthwise_conv`, for one packed row."""
     window, (kept,) = window.cropped()

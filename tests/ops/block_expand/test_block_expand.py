@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._ops.block_expand.reference import expand
 from jaxdeform._runtime.device import H100
+from jaxdeform._runtime.op import AsIfLarge
 from jaxdeform._runtime.selections import configs
+from jaxdeform._shapes.window import Window
 from tests.support import reference
 from tests.support.geometry import Conv, windows
 from tests.support.harness import (
@@ -21,6 +24,7 @@ from tests.support.harness import (
     check_large,
     f16,
     f32,
+    lowered_for_cuda,
     needs_gpu,
     normal,
     torch_oracle,
@@ -178,3 +182,28 @@ def test_large_shapes_match_float64_and_repeat_exactly(case, order, kernels):
 def test_the_default_takes_the_kernels_only_where_windows_overlap(block, strides, overlap):
     function = functools.partial(jd.block_expand, block=block, strides=strides)
     assert bool(configs(H100, function, normal(0, (2, 8, 8, 4)))) == overlap
+
+
+@pytest.mark.parametrize(
+    ("image", "block", "options"),
+    [
+        ((8, 5), (8, 1), {}),
+        ((9, 11), (2, 2), {"strides": 2, "padding": 1}),
+        ((11,), (2,), {"strides": 5, "kernel_dilation": 3}),
+    ],
+)
+def test_an_accelerator_s_gather_gives_what_the_definition_does(image, block, options):
+    function = functools.partial(jd.block_expand, block=block, **options)
+    arrays = {"x": normal(0, (2, *image, 32))}
+    gather = functools.partial(function, implementation=AsIfLarge(on_cpu=False))
+    assert "stablehlo.gather" in lowered_for_cuda(function, arrays["x"])
+    window = Window.of(
+        image,
+        block,
+        options.get("strides"),
+        options.get("padding", 0),
+        options.get("kernel_dilation"),
+        True,
+    )
+    definition = with_gradients(lambda x: jax.vmap(functools.partial(expand, window, True))(x))
+    check(gather, lambda *both: definition(*jax.tree.map(np.float32, both)), arrays)
