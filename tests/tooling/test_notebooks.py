@@ -15,7 +15,11 @@ SMALL = {
     "1_tour": ("", r"found \(dy, dx\) = \(1\.50, -2\.25\)", 11),
     "2_training": ("STEPS = 150", r"true motion: 0\.[2-9]", 2),
     "3_porting": ("SIZE, STEPS = 64, 3", r"(?s)(largest difference from torch.*){3}", 2),
-    "4_benchmark": ("SHAPE, CASES, PEERS = (1, 8, 8, 8), ['rcnn-c5'], False", "rcnn-c5", 1),
+    "4_benchmark": (
+        "SHAPE, CASES, PEERS = (1, 8, 8, 8), ['rcnn-c5'], False",
+        r"\| rcnn-c5 \| \d+ / \d+ \|" if ON_GPU else r"(?s)has not run.*usage: python -m bench",
+        1,
+    ),
 }
 notebooks = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
