@@ -212,7 +212,7 @@ def _repeat(x: Array, axis: int, pads: tuple[int, int], mode: str) -> Array:
         return jnp.pad(x, [pads if a == axis else (0, 0) for a in range(x.ndim)], mode)
     period = size if mode == "wrap" else max_dim(2 * size - 2, 1)
     index = (lax.iota(jnp.int32, size + sum(pads)) - pads[0]) % jnp.int32(period)
-    return jnp.take(x, jnp.where(index < size, index, period - index), axis, mode="clip")
+    return jnp.take(x, jnp.where(index < jnp.int32(size), index, period - index), axis, mode="clip")
 
 
 def _rank(name: str, size: Any) -> int:
