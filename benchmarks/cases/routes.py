@@ -27,6 +27,11 @@ class Routes:
 CASES = {
     "rcnn-c3": Routes(deform_conv.LARGE_BATCHES["rcnn-c3"], ("fused", "columns")),
     "dino-decoder": Routes(sampling.ATTENTION["dino-decoder"], ("bitsets", "counting-sort")),
+    "rtdetr-decoder": Routes(sampling.ATTENTION["rtdetr-decoder"], ("bitsets", "counting-sort")),
+    "detr-decoder": Routes(
+        sampling.Attention(2, sampling.PYRAMID, 300), ("bitsets", "counting-sort")
+    ),
+    "edvr": Routes(deform_conv.LARGE_BATCHES["edvr"], ("bins", "counting-sort")),
     "rgb": Routes(sampling.FEW_CHANNELS["rgb"], ("bins", "counting-sort", "radix-sort")),
     "detr-encoder": Routes(sampling.ATTENTION["detr-encoder"], ("counting-sort", "radix-sort")),
     # A spatial transformer's many small crops, and features that are warped at full HD.

@@ -15,7 +15,7 @@ from tests.support.scratch import CALLS, box_head, scratch_and_arrays
 @pytest.mark.parametrize("name", CALLS)
 def test_scratch_grows_only_with_the_inputs_and_outputs(name):
     (usual, arrays), (tenfold, more_arrays) = (
-        scratch_and_arrays(name, times, "xla", functools.partial(on_card, "V100"))
+        scratch_and_arrays(name, times, "xla", functools.partial(on_card, "A100"))
         for times in (1, 10)
     )
     assert usual < 1.5e9
@@ -23,7 +23,7 @@ def test_scratch_grows_only_with_the_inputs_and_outputs(name):
 
 
 def test_a_step_of_roi_align_is_a_few_kernels_that_add_in_place():
-    programs, output = box_head("float32", "xla", functools.partial(on_card, "V100"))
+    programs, output = box_head("float32", "xla", functools.partial(on_card, "A100"))
     halvings = math.prod(output.shape[1:-1]).bit_length()
     for program, loops in zip(programs, (4, 8), strict=True):
         assert program.memory_analysis().temp_size_in_bytes < 2 * 4 * output.size
