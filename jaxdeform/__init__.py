@@ -3,7 +3,9 @@
 import importlib as _importlib
 import types as _types
 
+from jaxdeform._ops.assign.api import assign
 from jaxdeform._ops.block_expand.api import block_expand, block_sequence, block_shrink
+from jaxdeform._ops.box_iou.api import box_iou
 from jaxdeform._ops.deform_aggregate.api import deform_aggregate
 from jaxdeform._ops.deform_attention.api import deform_attention
 from jaxdeform._ops.deform_conv.api import deform_conv
@@ -11,6 +13,7 @@ from jaxdeform._ops.deform_im2col.api import deform_im2col
 from jaxdeform._ops.depthwise_conv.api import depthwise_conv
 from jaxdeform._ops.grid_sample.affine import affine_grid
 from jaxdeform._ops.grid_sample.api import grid_sample, warp
+from jaxdeform._ops.nms.api import nms
 from jaxdeform._ops.normalize.api import normalize
 from jaxdeform._ops.roi_align.api import roi_align
 from jaxdeform._ops.upsample_nearest.api import upsample_nearest
@@ -18,15 +21,18 @@ from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 __version__ = "0.2.0"
 __all__ = [
     "affine_grid",
+    "assign",
     "block_expand",
     "block_sequence",
     "block_shrink",
+    "box_iou",
     "deform_aggregate",
     "deform_attention",
     "deform_conv",
     "deform_im2col",
     "depthwise_conv",
     "grid_sample",
+    "nms",
     "normalize",
     "roi_align",
     "upsample_nearest",

@@ -99,6 +99,16 @@ def floating(name: str, array: ArrayLike) -> Array:
     return array
 
 
+def real(name: str, array: ArrayLike) -> Array:
+    """Floats or integers, in float32 at least."""
+    if array is None:
+        raise TypeError(f"{name} must be an array of real numbers, but it is None.")
+    array = as_array(array)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"{name} must be an array of real numbers, but its dtype is {array.dtype}.")
+    return array if array.dtype in (jnp.float32, jnp.float64) else array.astype(jnp.float32)
+
+
 def image(x: Array, rank: int) -> tuple[Shape, Shape, int]:
     """The batch axes, the spatial axes and the channel count of `x`."""
     if x.ndim <= rank or 0 in x.shape[-rank - 1 :]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdeform as jd
-from jaxdeform._examples import EXAMPLES
+from jaxdeform._examples import EXAMPLES, Example
 from tests.support.harness import assert_close
 
 
@@ -39,6 +39,20 @@ _VARIANTS = {
     ),
 }
 _THOROUGH = {"roi_align", *_VARIANTS}  # the first is slow to trace
+
+# The ops that have no kernels, and so no `implementation`.
+ON_XLA_ALONE = [
+    Example(jd.affine_grid, {"theta": (2, 3)}, {"size": (3, 4)}),
+    Example(jd.box_iou, {"a": (9, 4), "b": (7, 4)}, {"generalized": True}),
+    Example(
+        jd.nms,
+        {"boxes": (60, 4), "scores": (60,), "classes": (60,)},
+        {"iou_threshold": 0.05, "score_threshold": -0.8},
+        integers=("classes",),
+        differentiable=False,
+    ),
+    Example(jd.assign, {"cost": (4, 6)}, differentiable=False),
+]
 
 # The arrays that no op is linear in.
 _POSITIONS = {"offset", "locations", "grid", "flow", "boxes"}

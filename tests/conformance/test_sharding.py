@@ -48,10 +48,12 @@ def sharded(example, mode, function, devices):
     return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
 
 
-def assert_stays_sharded(example, mode, implementation):
-    arrays = example.arrays((4,))
-    want = jax.jit(gradients(functools.partial(example, implementation="xla")))(arrays)
-    function = functools.partial(example, implementation=implementation)
+def assert_stays_sharded(example, mode, implementation=None):
+    arrays, oracle, function = example.arrays((4,)), example, example
+    if implementation:
+        oracle = functools.partial(example, implementation="xla")
+        function = functools.partial(example, implementation=implementation)
+    want = jax.jit(gradients(oracle))(arrays)
     function, shardings = sharded(example, mode, function, jax.devices("cpu"))
     arrays = jax.device_put(arrays, shardings)
     with jax.set_mesh(shardings[next(iter(arrays))].mesh) if mode != "automatic" else nullcontext():

@@ -12,6 +12,7 @@ from jax import lax
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
 from tests.conformance import (
+    ON_XLA_ALONE,
     assert_same_as_xla,
     every_differentiable_op,
     every_op,
@@ -83,8 +84,8 @@ def first_order_programs(example):
 
 
 def test_every_public_op_has_an_example():
-    """But for one, which has no kernels."""
-    assert sorted(map(name_of, EXAMPLES)) == sorted(set(jd.__all__) - {"affine_grid"})
+    """But for those with no kernels, which `test_on_xla_alone.py` has."""
+    assert sorted([*map(name_of, EXAMPLES), *map(name_of, ON_XLA_ALONE)]) == sorted(jd.__all__)
 
 
 @needs_gpu

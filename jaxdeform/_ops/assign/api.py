@@ -1,0 +1,54 @@
+"""`assign`: its documentation, and the checks of its arguments."""
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdeform._ops.assign import reference
+from jaxdeform._runtime.call import call_on_xla
+from jaxdeform._shapes import checks
+from jaxdeform._shapes.forms import as_array
+
+
+def assign(cost: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Array]:
+    """Gives each column a row of its own, at the least total cost: Hungarian matching.
+
+    With more real columns than rows, each row gets a column. A problem with no such matching, or
+    with a NaN or `-inf` in a real column, matches nothing. There is no gradient.
+
+    Args:
+      cost: `(..., rows, columns)`, such as queries by targets. `inf` forbids a pair.
+      mask: booleans `(..., columns)`, true for the real columns. The others may hold anything.
+
+    Returns:
+      `rows` and `matched`, both `(..., columns)`: each column's row, and whether it has one. The
+      row of a column that has none is 0.
+
+    Example:
+      >>> cost = jnp.array([[1.0, 2.0, 0.0], [2.0, 9.0, 0.0], [7.0, 8.0, 0.0]])
+      >>> rows, matched = jd.assign(cost, mask=jnp.array([True, True, False]))
+      >>> rows.tolist(), matched.tolist()
+      ([1, 0, 0], [True, True, False])
+    """
+    cost = checks.real("cost", cost)
+    if cost.ndim < 2:
+        raise ValueError(f"cost must be (..., rows, columns), but its shape is {cost.shape}.")
+    if mask is not None:
+        mask, shape = as_array(mask), (*cost.shape[:-2], cost.shape[-1])
+        if mask.dtype != bool:
+            raise TypeError(f"mask must be booleans, true for real columns, not {mask.dtype}.")
+        if mask.shape != shape:
+            hint = " Are the targets the rows? Swap cost's last axes." * (
+                mask.shape == cost.shape[:-1]
+            )
+            raise ValueError(
+                f"mask must have shape {shape}, an entry for each column of cost {cost.shape}, but "
+                f"its shape is {mask.shape}.{hint}"
+            )
+    return _assign(cost, mask)
+
+
+@jax.jit
+def _assign(cost: Array, mask: Array | None) -> tuple[Array, Array]:
+    rows, matched = call_on_xla(reference.assign, cost.ndim - 2, cost, mask)
+    return rows, matched

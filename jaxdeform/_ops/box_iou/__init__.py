@@ -1,0 +1,1 @@
+"""The overlap of each box in one set with each in another."""
