@@ -83,6 +83,12 @@ class Launch:
         function = self._xla_forward if self == self.forward else self._xla_derivative
         return self._mapped(function)(*arrays)
 
+    def on_cpu(self, *arrays: Array) -> list[Array]:
+        """`on_xla`, for a lowering: JAX has by then taken all the derivatives that it will."""
+        if self != self.forward:
+            return self.on_xla(*arrays)
+        return self._mapped(functools.partial(self.op.values_on_cpu, self.batch_axes))(*arrays)
+
     def on_kernels(self, device: Device, *arrays: Array) -> list[Array]:
         unmapped = dataclasses.replace(self, mapped_axes=0)
 

@@ -86,7 +86,9 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
     ctx = ctx.replace(avals_in=_unsharded(ctx.avals_in), avals_out=_unsharded(ctx.avals_out))
     with sharding.without_mesh():
         if takes_xla:
-            return mlir.lower_fun(launch.on_xla)(ctx, *values)
+            return mlir.lower_fun(launch.on_cpu if platform == "cpu" else launch.on_xla)(
+                ctx, *values
+            )
         if sharding.spans_devices(ctx):
             return mlir.lower_fun(shardable.on_automatic_mesh)(ctx, *values)
         # Pallas keeps a kernel's body, and so the tracers whose shapes that reads. None is used.

@@ -109,6 +109,10 @@ class Op(abc.ABC):
         """What XLA runs: `batched_reference`, or a leaner or faster form of it."""
         return self.batched_reference(batch_axes, *operands)
 
+    def values_on_cpu(self, batch_axes: int, *operands: Array) -> list[Array]:
+        """`on_xla`, where it is known that a CPU will run it and that nothing differentiates it."""
+        return self.on_xla(batch_axes, *operands)
+
     def over_batch(self, function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
         """A function of one example's operands, over leading axes."""
 

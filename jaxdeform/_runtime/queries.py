@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,8 @@ from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 # fastest with no loop, so it gets one only where memory calls for it.
 _CPU_SCRATCH = 2**24
 _ACCELERATOR_SCRATCH = 3 * 2**29
+# With no derivative, a CPU is fastest with no loop too, since XLA then spreads it over the cores.
+_CPU_VALUES_SCRATCH = 2**27
 # Each chunk reads the parameters and adds to their gradient, so it is several times their size.
 _SCRATCH_A_PARAMETER = 8
 
@@ -120,33 +122,59 @@ class QueryOp(Op):
         self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None
     ) -> list[Array]:
         whole = functools.partial(self.batched_reference, batch_axes)
-        if any(is_symbolic_dim(size) for operand in operands for size in operand.shape):
+        if _are_symbolic(operands):
             return whole(*operands)
-        measure = self.over_batch(lambda *one: _Sizes.of(self.queries(*one)), batch_axes)
-        sizes = jax.eval_shape(measure, *operands)
-        examples = math.prod(operands[0].shape[:batch_axes])
-        parameters = sum(operands[i].size * operands[i].dtype.itemsize for i in self.parameters)
-
-        def in_chunks(size: int, on_cpu: bool) -> Callable[..., Any]:
-            return self.over_batch(
-                lambda *one: [self.queries(*one).in_chunks(size, on_cpu)], batch_axes
-            )
-
-        def within(most: int, query_bytes: int, copies: int, on_cpu: bool) -> Callable[..., Any]:
-            """All at once, unless a loop takes less."""
-            if examples * (sizes.length * query_bytes - copies) <= most or sizes.length == 1:
-                return whole
-            room = max(most, _SCRATCH_A_PARAMETER * parameters)
-            fitting = max(room // (examples * query_bytes), 1)
-            return in_chunks(_chunk_size(sizes.length, fitting), on_cpu)
-
-        cpu = within(_CPU_SCRATCH, sizes.scratch.cpu, 0, True)
-        cpu = in_chunks(form.queries, form.on_cpu) if form else cpu
-        elsewhere = within(_ACCELERATOR_SCRATCH, sizes.scratch.accelerator, sizes.copies, False)
-        if cpu is elsewhere:
+        batch = _Batch(self, self.queries, batch_axes, operands)
+        cpu = batch.within(_CPU_SCRATCH, batch.sizes.scratch.cpu, 0, True)
+        cpu = batch.in_chunks(form.queries, form.on_cpu) if form else cpu
+        query_bytes, copies = batch.sizes.scratch.accelerator, batch.sizes.copies
+        elsewhere = batch.within(_ACCELERATOR_SCRATCH, query_bytes, copies, False)
+        if not cpu and not elsewhere:
             return whole(*operands)
-        either = functools.partial(lax.platform_dependent, cpu=cpu, default=elsewhere)
-        return jax.checkpoint(either)(*operands)
+        branches = {"cpu": cpu or whole, "default": elsewhere or whole}
+        return jax.checkpoint(functools.partial(lax.platform_dependent, **branches))(*operands)
+
+    def values_by(
+        self, queries: Callable[..., Queries], batch_axes: int, *operands: Array
+    ) -> list[Array]:
+        """`values_on_cpu`, for an op that has other `Queries` for that."""
+        loop = None
+        if not _are_symbolic(operands):
+            batch = _Batch(self, queries, batch_axes, operands)
+            query_bytes, copies = batch.sizes.scratch.cpu, batch.sizes.copies
+            loop = batch.within(_CPU_VALUES_SCRATCH, query_bytes, copies, True)
+        whole = self.over_batch(lambda *one: [queries(*one).at_once()], batch_axes)
+        return (loop or whole)(*operands)
+
+
+class _Batch:
+    """The loops that can take the `queries` of a whole batch."""
+
+    def __init__(
+        self, op: Op, queries: Callable[..., Queries], batch_axes: int, operands: Sequence[Array]
+    ) -> None:
+        self._queries, self._over = queries, functools.partial(op.over_batch, batch_axes=batch_axes)
+        self._examples = math.prod(operands[0].shape[:batch_axes])
+        self._parameters = sum(operands[i].size * operands[i].dtype.itemsize for i in op.parameters)
+        self.sizes = jax.eval_shape(self._over(lambda *one: _Sizes.of(queries(*one))), *operands)
+
+    def in_chunks(self, size: int, on_cpu: bool) -> Callable[..., Any]:
+        return self._over(lambda *one: [self._queries(*one).in_chunks(size, on_cpu)])
+
+    def within(
+        self, most: int, query_bytes: int, copies: int, on_cpu: bool
+    ) -> Callable[..., Any] | None:
+        """None, unless a loop takes less scratch than doing all at once."""
+        length = self.sizes.length
+        if self._examples * (length * query_bytes - copies) <= most or length == 1:
+            return None
+        room = max(most, _SCRATCH_A_PARAMETER * self._parameters)
+        fitting = max(room // (self._examples * query_bytes), 1)
+        return self.in_chunks(_chunk_size(length, fitting), on_cpu)
+
+
+def _are_symbolic(arrays: Sequence[Array]) -> bool:
+    return any(is_symbolic_dim(size) for array in arrays for size in array.shape)
 
 
 def _chunk_size(length: int, most: int) -> int:

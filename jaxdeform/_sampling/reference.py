@@ -100,3 +100,24 @@ def _as_one_product(x: Array, pixels: list[Array], group: Array, factors: list[A
     values = _read(x, pixel, group.reshape(-1, 1))
     samples = jnp.einsum("scd,sc->sd", values, factor, precision=lax.Precision.HIGHEST)
     return samples.reshape(*group.shape, -1)
+
+
+def values(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array) -> Array:
+    """`sample` of one group, with one point and no weights, for a CPU and with no derivative.
+
+    XLA makes all of this into one loop over the output, with little or no scratch.
+    """
+    dtype = jnp.result_type(x, coordinates, jnp.float32)
+    coordinates = coordinates.reshape(-1, sampler.rank).astype(dtype)
+    stencil = sampler.locate(chunk.numbers, chunk.numbers, jnp.unstack(coordinates, axis=-1))
+    y: Any = stencil.filling(sampler.fill)[:, None] if sampler.fill else 0
+    for (pixel, inside), coefficient in zip(stencil.pixels(), stencil.coefficients(), strict=True):
+        row = x[:, 0].at[pixel].get(mode="clip", wrap_negative_indices=False)
+        y += jnp.where(inside[:, None], row, 0) * coefficient[:, None]
+    return y
+
+
+def values_scratch(sampler: Sampler) -> Scratch:
+    """For one query of `values`. XLA may store an index and a weight for each step of each axis."""
+    size = 2 * 4 * sampler.rank * (sampler.span - 1)
+    return Scratch(size, size)

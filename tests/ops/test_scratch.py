@@ -45,3 +45,11 @@ def test_taps_that_miss_the_image_cost_nothing(op):
     usual = scratch(padding="SAME")
     assert scratch(padding="SAME", kernel_dilation=2000) < 2 * usual
     assert scratch(padding=4000, kernel_dilation=2000, strides=2000) < 2 * usual
+
+
+@pytest.mark.parametrize("options", [{}, {"align_corners": True}, {"padding_mode": "border"}])
+def test_pasting_masks_takes_less_scratch_than_its_result(options):
+    masks, grids = (jax.ShapeDtypeStruct(s, "f4") for s in [(100, 28, 28, 1), (100, 800, 1344, 2)])
+    paste = jax.jit(lambda masks, grids: jd.grid_sample(masks, grids, **options))
+    memory = paste.lower(masks, grids).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes

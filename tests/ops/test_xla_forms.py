@@ -13,6 +13,7 @@ from jax import export
 
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
+from jaxdeform._runtime import queries
 from jaxdeform._runtime.op import AsIfLarge
 from tests.conformance import gradients, name_of
 from tests.conformance.test_sharding import assert_stays_sharded
@@ -91,6 +92,24 @@ def test_chunks_of_a_bicubic_warp_with_a_fill_and_a_shared_array(shared):
         return jd.warp(**arrays, mode="bicubic", fill_value=2, implementation=implementation)
 
     assert_same_as_plain(gradients, function, arrays, queries=5)
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection", "wrap"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_cpu_gives_the_same_values_with_no_derivative(mode, padding_mode):
+    x, flow = normal(0, (2, 5, 6, 3)), normal(1, (2, 5, 6, 2), scale=4)
+    x[0, 0, 0], flow[1, 0, :4, 0] = np.inf, [np.nan, np.inf, -1e20, 3e9]
+    options = {"mode": mode, "padding_mode": padding_mode, "fill_value": padding_mode == "zeros"}
+    warp = functools.partial(jd.warp, x, flow, **options)
+    np.testing.assert_allclose(warp(), warp(implementation="xla"), atol=1e-5)
+
+
+def test_a_cpu_takes_wide_stencils_in_chunks_with_no_derivative_too(monkeypatch, retrace):
+    monkeypatch.setattr(queries, "_CPU_VALUES_SCRATCH", 1000)
+    arrays = normal(0, (1, 7, 9, 2), bf16), normal(1, (3, 7, 9, 2))
+    warp = functools.partial(jd.warp, mode="bicubic")
+    assert "while" in jax.jit(warp).lower(*arrays).as_text()
+    assert_close(warp(*arrays), warp(*arrays, implementation="xla"), 1e-3)
 
 
 @pytest.mark.thorough

@@ -53,6 +53,12 @@ class Broadcast(QueryOp):
     def queries(self, *operands: Array) -> Queries:
         return self.op.queries(*self._reorder(operands))
 
+    def values_on_cpu(self, batch_axes: int, *operands: Array) -> list[Array]:
+        def values(*one: Array) -> Queries:
+            return self.op.values(*self._reorder(one))
+
+        return self.values_by(values, batch_axes, *operands)
+
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Any:
         operands = jax.eval_shape(self._batches, *operands)
         return self.op.select(operands, self._reorder(wanted), device)

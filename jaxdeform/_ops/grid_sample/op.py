@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxdeform._ops.grid_sample.positions import GridSampler
 from jaxdeform._runtime.op import Spec
+from jaxdeform._runtime.queries import Chunk, Queries
+from jaxdeform._sampling import reference
 from jaxdeform._sampling.image_gradient import image_gradient
 from jaxdeform._sampling.op import GatheringOp
 from jaxdeform._sampling.samples import Points, SharedBy
@@ -40,6 +42,18 @@ class GridSample(GatheringOp):
 
     def output_shape(self, x: Array, coordinates: Array, *_: Array) -> Shape:
         return *coordinates.shape[:-1], x.shape[-1]
+
+    def values(self, x: Array, coordinates: Array) -> Queries:
+        """`queries`, for `values_on_cpu`."""
+
+        def rows(image: Array, points: Points, chunk: Chunk) -> Array:
+            return reference.values(self.sampler, image, chunk, points.coordinates).astype(x.dtype)
+
+        scratch = reference.values_scratch(self.sampler)
+        return self.queries(x, coordinates)._replace(rows=rows, scratch=scratch)
+
+    def values_on_cpu(self, batch_axes: int, *operands: Array) -> list[Array]:
+        return self.values_by(self.values, batch_axes, *operands)
 
     def image_gradient(self, config: Any, x: Array, points: Points, dy: Array) -> Array:
         """The kernels find that to a padded image, and XLA folds the padding back in."""
