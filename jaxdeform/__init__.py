@@ -15,6 +15,7 @@ from jaxdeform._ops.grid_sample.affine import affine_grid
 from jaxdeform._ops.grid_sample.api import grid_sample, warp
 from jaxdeform._ops.nms.api import nms
 from jaxdeform._ops.normalize.api import normalize
+from jaxdeform._ops.resize.api import resize
 from jaxdeform._ops.roi_align.api import roi_align
 from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 
@@ -34,6 +35,7 @@ __all__ = [
     "grid_sample",
     "nms",
     "normalize",
+    "resize",
     "roi_align",
     "upsample_nearest",
     "warp",
@@ -41,7 +43,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    """Imports a subpackage, and with it Flax, only when it is first used."""
-    if name in ("convert", "linen", "nnx", "points", "training"):
+    """Imports a subpackage, and with most of them Flax, only when it is first used."""
+    if name in ("convert", "linen", "ndimage", "nnx", "points", "training"):
         return _importlib.import_module(f"jaxdeform.{name}")
     raise AttributeError(f"module 'jaxdeform' has no attribute {name!r}")

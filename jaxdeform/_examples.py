@@ -1,6 +1,7 @@
 """A small call of every op with kernels, for `python -m jaxdeform` and the conformance tests."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,6 +52,14 @@ def _is_positive(array: Array) -> Array:
     return (array > 0).astype(np.int32)
 
 
+def map_coordinates(input: Any, coordinates: Any, **options: Any) -> Array:
+    """Of a batch of planes, since the op itself has no batch axes."""
+    function = functools.partial(jd.ndimage.map_coordinates, **options)
+    for _ in range(input.ndim - 2):
+        function = jax.vmap(function)
+    return function(as_array(input), as_array(coordinates))
+
+
 EXAMPLES = [
     Example(jd.deform_conv, {"x": (5, 8), "offset": (5, 2), "mask": (5, 2), "kernel": (2, 8, 8)}),
     Example(jd.deform_im2col, {"x": (5, 3), "offset": (5, 2)}, {"kernel_size": (2,)}),
@@ -66,6 +75,11 @@ EXAMPLES = [
     ),
     Example(jd.grid_sample, {"x": (3, 4, 3), "grid": (2, 5, 2)}),
     Example(jd.warp, {"x": (3, 4, 2), "flow": (3, 4, 2)}, {"padding_mode": "wrap"}),
+    Example(
+        map_coordinates,
+        {"input": (3, 4), "coordinates": (2, 5)},
+        {"order": 2, "mode": "reflect", "prefilter": False},
+    ),
     Example(
         jd.roi_align,
         {"x": (5, 6, 2), "boxes": (3, 4), "offset": (3, 2, 1, 2)},

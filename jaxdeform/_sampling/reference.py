@@ -10,11 +10,13 @@ from jax import Array, lax
 
 from jaxdeform._runtime.queries import Chunk, Scratch
 from jaxdeform._sampling.sampler import Axis, Sampler, Stencil
-from jaxdeform._shapes.indexing import total
+from jaxdeform._shapes.indexing import total, within
 
 # XLA's GPU code for a reduction over gathers is many times slower than for additions. Past this
 # many points, compiling the additions would take too long.
 _MOST_ADDITIONS = 64
+# Each corner has lines of its own in `sample` and in the kernels, up to those of a tricubic sample.
+MOST_UNROLLED_CORNERS = 64
 
 
 def sample(
@@ -53,6 +55,32 @@ def sample(
     return samples + stencil.filling(sampler.fill)[..., None] if sampler.fill else samples
 
 
+def sample_by_rows(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array) -> Array:
+    """`sample` of one group, with one point and no weights, for any number of corners.
+
+    A query's corners are a row of an array, which grows axis by axis.
+    """
+    dtype = jnp.result_type(x, coordinates, jnp.float32)
+    coordinates = coordinates.reshape(-1, sampler.rank).astype(dtype)
+    stencil = locate(sampler, chunk.numbers, chunk.numbers, coordinates)
+
+    def grown(combine: Any, row: Array, steps: Array) -> Array:
+        return lax.collapse(combine(row[:, :, None], steps[:, None]), 1)
+
+    pixels = jnp.zeros_like(chunk.numbers)[:, None]
+    inside, coefficients = pixels == 0, jnp.ones_like(pixels, dtype)
+    for axis in stencil.axes:
+        steps = axis.low[:, None] + lax.broadcasted_iota(jnp.int32, (1, sampler.span), 1)
+        steps = stencil.fold(steps, axis.size) if stencil.fold else steps
+        weights = jnp.stack(sampler.interpolation.weights(axis.fraction), 1)
+        pixels = grown(jnp.add, pixels * axis.size, steps)
+        inside = grown(jnp.logical_and, inside, within(steps, axis.size))
+        coefficients = grown(jnp.multiply, coefficients, weights)
+    corners = _read(x.astype(dtype), jnp.where(inside, pixels, sampler.pixels), 0)
+    samples = jnp.einsum("qcd,qc->qd", corners, coefficients, precision=lax.Precision.HIGHEST)
+    return samples + stencil.filling(sampler.fill)[:, None] if sampler.fill else samples
+
+
 def locate(sampler: Sampler, query: Array, point: Array, coordinates: Array) -> Stencil:
     """`Sampler.locate` for `(..., rank)` coordinates, to which its fractions have derivatives."""
     stencil = sampler.locate(query, point, jnp.unstack(lax.stop_gradient(coordinates), axis=-1))
@@ -70,7 +98,7 @@ def locate(sampler: Sampler, query: Array, point: Array, coordinates: Array) -> 
 def scratch(sampler: Sampler, x: Array, coordinates: Array) -> Scratch:
     """For one query of `sample`. Each corner has an index and a coefficient, and on a CPU also the
     pixel and its gradient."""
-    samples, corners = math.prod(coordinates.shape[1:3]), len(sampler.corners)
+    samples, corners = math.prod(coordinates.shape[1:3]), sampler.span**sampler.rank
     word = max(x.dtype.itemsize, 4)
     floats = corners * (2 * x.shape[-1] + 8), 2 * corners + 4
     return Scratch(*(samples * count * word for count in floats))
@@ -82,7 +110,7 @@ def sum_points(samples: Array) -> Array:
     return total(jnp.unstack(samples, axis=2)) if few else samples.sum(2)
 
 
-def _read(x: Array, pixel: Array, group: Array) -> Array:
+def _read(x: Array, pixel: Array, group: Array | int) -> Array:
     return x.at[pixel, group].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 

@@ -1,5 +1,6 @@
 """Arrays and sizes, from the forms in which users hold them."""
 
+import math
 import numbers
 from typing import Any
 
@@ -66,3 +67,11 @@ def is_size(value: Any) -> bool:
 def exceeds(size: Any, limit: int) -> bool:
     """A symbolic size is not known to."""
     return not is_symbolic_dim(size) and size > limit
+
+
+def holds(dtype: np.dtype, number: Any) -> bool:
+    """Whether a real number is in a dtype's range, and whole if that is of integers."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return not math.isfinite(number) or abs(number) <= float(jnp.finfo(dtype).max)
+    low, high = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    return low <= number <= high and number == int(number)

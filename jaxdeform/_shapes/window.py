@@ -115,7 +115,7 @@ class Window:
         if not self.repeats:
             return self, x
         for axis, pads in enumerate(self.padding, start=x.ndim - self.rank - 1):
-            x = _repeat(x, axis, pads, self.repeats)
+            x = repeat(x, axis, pads, self.repeats)
         image = x.shape[-self.rank - 1 : -1]
         return Window(image, self.size, self.strides, self.dilation, ((0, 0),) * self.rank), x
 
@@ -205,14 +205,17 @@ def padding_rule(padding: Padding, rank: int) -> str | Pairs:
     return tuple((int(low), int(high)) for low, high in pairs)
 
 
-def _repeat(x: Array, axis: int, pads: tuple[int, int], mode: str) -> Array:
+def repeat(x: Array, axis: int, pads: tuple[int, int], mode: str) -> Array:
     """`jnp.pad` along one axis, which by itself takes no symbolic size."""
     size = x.shape[axis]
     if not is_symbolic_dim(size):
         return jnp.pad(x, [pads if a == axis else (0, 0) for a in range(x.ndim)], mode)
-    period = size if mode == "wrap" else max_dim(2 * size - 2, 1)
-    index = (lax.iota(jnp.int32, size + sum(pads)) - pads[0]) % jnp.int32(period)
-    return jnp.take(x, jnp.where(index < jnp.int32(size), index, period - index), axis, mode="clip")
+    index = lax.iota(jnp.int32, size + sum(pads)) - pads[0]
+    if mode != "edge":
+        period = {"wrap": size, "reflect": max_dim(2 * size - 2, 1), "symmetric": 2 * size}[mode]
+        index %= jnp.int32(period)
+        index = jnp.where(index < jnp.int32(size), index, period - (mode == "symmetric") - index)
+    return jnp.take(x, jnp.maximum(index, 0), axis, mode="clip")
 
 
 def _rank(name: str, size: Any) -> int:

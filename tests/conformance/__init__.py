@@ -38,11 +38,18 @@ _VARIANTS = {
         "depthwise_conv", {"padding": "CAUSAL"}, shapes=_PACKED, integers=("segment_ids",)
     ),
 }
-_THOROUGH = {"roi_align", *_VARIANTS}  # the first is slow to trace
+_THOROUGH = {"roi_align", "map_coordinates", *_VARIANTS}  # the first two are slow to trace
+
+
+def spline_filter(input):
+    return jnp.vectorize(jd.ndimage.spline_filter, signature="(h,w)->(h,w)")(input)
+
 
 # The ops that have no kernels, and so no `implementation`.
 ON_XLA_ALONE = [
     Example(jd.affine_grid, {"theta": (2, 3)}, {"size": (3, 4)}),
+    Example(jd.resize, {"x": (5, 2, 3)}, {"size": (3, 13), "mode": "cubic"}),
+    Example(spline_filter, {"input": (7, 30)}),
     Example(jd.box_iou, {"a": (9, 4), "b": (7, 4)}, {"generalized": True}),
     Example(
         jd.nms,
@@ -55,7 +62,7 @@ ON_XLA_ALONE = [
 ]
 
 # The arrays that no op is linear in.
-_POSITIONS = {"offset", "locations", "grid", "flow", "boxes"}
+_POSITIONS = {"offset", "locations", "grid", "flow", "boxes", "coordinates"}
 
 
 def linear_arrays(example):

@@ -55,6 +55,12 @@ ON_AN_IMAGE = {
         for aligned in (False, True)
     ),
     "warp": lambda x, **o: jd.warp(x, x[..., :2], padding_mode="wrap", **o),
+    "map_coordinates": lambda x, **o: sum(
+        jd.ndimage.map_coordinates(
+            x[0, ..., 0], (x[..., 0], 5 * x[..., 1]), order=2, mode=mode, **o
+        )
+        for mode in ("wrap", "nearest")
+    ),
     "roi_align": lambda x, **o: jd.roi_align(
         [x, x[:, :1]], 200 * x[:, 0], 2, spatial_scale=(1 / 8, 1 / 16), **o
     ),

@@ -85,7 +85,8 @@ def first_order_programs(example):
 
 def test_every_public_op_has_an_example():
     """But for those with no kernels, which `test_on_xla_alone.py` has."""
-    assert sorted([*map(name_of, EXAMPLES), *map(name_of, ON_XLA_ALONE)]) == sorted(jd.__all__)
+    named = map(name_of, [*EXAMPLES, *ON_XLA_ALONE])
+    assert sorted(named) == sorted([*jd.__all__, *jd.ndimage.__all__])
 
 
 @needs_gpu

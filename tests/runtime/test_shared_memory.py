@@ -104,6 +104,14 @@ def grid_sample(draw, dtype):
     return functools.partial(jd.grid_sample, **options), types
 
 
+def map_coordinates(draw, dtype):
+    size = image(draw)
+    order, points = draw.randint(0, 3 if len(size) == 3 else 5), draw.choice([size, image(draw)])
+    options = {"order": order, "mode": draw.choice(["mirror", "grid-constant"]), "prefilter": False}
+    types = {"input": Spec(size, dtype), "coordinates": Spec((len(size), *points), f32)}
+    return functools.partial(jd.ndimage.map_coordinates, **options), types
+
+
 def depthwise_conv(draw, dtype):
     size, channels = image(draw, [1, 2, 2]), draw.choice(CHANNELS[5:])
     window = tuple(draw.choice([3, 5, 7, 13, 31, 51, 63]) for _ in size)
@@ -120,6 +128,7 @@ SWEEPS = {
     deform_aggregate: TO_IMAGE,
     deform_attention: TO_IMAGE,
     grid_sample: TO_IMAGE,
+    map_coordinates: TO_IMAGE[:3],
     depthwise_conv: (None, "tensor-cores"),
 }
 

@@ -20,7 +20,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
 ]
-MODULES = jd, jd.linen, jd.nnx, jd.convert, jd.training, jd.points
+MODULES = jd, jd.ndimage, jd.linen, jd.nnx, jd.convert, jd.training, jd.points
 PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
 
 

@@ -21,8 +21,8 @@ def assign(cost: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Ar
       mask: booleans `(..., columns)`, true for the real columns. The others may hold anything.
 
     Returns:
-      `rows` and `matched`, both `(..., columns)`: each column's row, and whether it has one. The
-      row of a column that has none is 0.
+      `rows` and `matched`, both `(..., columns)`. They are each column's row, and whether it has
+      one. The row of a column that has none is 0.
 
     Example:
       >>> cost = jnp.array([[1.0, 2.0, 0.0], [2.0, 9.0, 0.0], [7.0, 8.0, 0.0]])

@@ -12,12 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdeform._ops.grid_sample import broadcasting
-from jaxdeform._ops.grid_sample.fill import add_fill, checked_fill
-from jaxdeform._ops.grid_sample.labels import sample_labels
-from jaxdeform._ops.grid_sample.op import GridSample
-from jaxdeform._ops.grid_sample.positions import GridSampler, PaddingMode
+from jaxdeform._ops.grid_sample.fill import checked_fill
+from jaxdeform._ops.grid_sample.positions import GridSampler
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.interpolation import CUBIC, LINEAR, NEAREST
+from jaxdeform._sampling.labels import sample_labels
+from jaxdeform._sampling.padding import PaddingMode
+from jaxdeform._sampling.resample import Resample, add_fill
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import as_array, exceeds
 from jaxdeform._shapes.indexing import Shape
@@ -142,7 +143,7 @@ def _resample(
 def _sample(
     sampler: GridSampler, implementation: Implementation, x: Array, grid: Array, fill: Any
 ) -> Array:
-    sample = functools.partial(broadcasting.sample, GridSample(sampler), implementation, grid=grid)
+    sample = functools.partial(broadcasting.sample, Resample(sampler), implementation, grid=grid)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return sample_labels(sample, x, fill)
     y = sample(x)

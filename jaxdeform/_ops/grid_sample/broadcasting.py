@@ -7,14 +7,14 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxdeform._ops.grid_sample.op import GridSample
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec, widen
 from jaxdeform._runtime.queries import Queries, QueryOp
+from jaxdeform._sampling.resample import Resample
 
 
-def sample(op: GridSample, implementation: Any, x: Array, grid: Array) -> Array:
+def sample(op: Resample, implementation: Any, x: Array, grid: Array) -> Array:
     batch_axes = x.ndim - op.sampler.rank - 1
     images, grids, first = x.shape[:batch_axes], grid.shape[:batch_axes], (0,) * batch_axes
     if images == grids:
@@ -36,7 +36,7 @@ def sample(op: GridSample, implementation: Any, x: Array, grid: Array) -> Array:
 class Broadcast(QueryOp):
     """Operands are a batch of grids and then one `image`, or a batch of images and one grid."""
 
-    op: GridSample
+    op: Resample
     image: bool
 
     parameters = (1,)

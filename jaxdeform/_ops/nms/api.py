@@ -39,8 +39,8 @@ def nms(
       score_threshold: only a box whose score is above this is kept.
 
     Returns:
-      `indices` and `valid`, both `(..., max_outputs)`: the kept boxes by falling score, and which
-      of those entries are real. The other indices are 0.
+      `indices` and `valid`, both `(..., max_outputs)`. They are the kept boxes by falling score,
+      and which of those entries are real. The other indices are 0.
 
     Example:
       >>> boxes = jnp.array([[0.0, 0, 4, 1], [1, 0, 5, 1], [2, 0, 6, 1]])
