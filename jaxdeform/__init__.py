@@ -12,7 +12,7 @@ from jaxdeform._ops.deform_conv.api import deform_conv
 from jaxdeform._ops.deform_im2col.api import deform_im2col
 from jaxdeform._ops.depthwise_conv.api import depthwise_conv
 from jaxdeform._ops.grid_sample.affine import affine_grid
-from jaxdeform._ops.grid_sample.api import grid_sample, warp
+from jaxdeform._ops.grid_sample.api import grid_sample, splat, warp
 from jaxdeform._ops.nms.api import nms
 from jaxdeform._ops.normalize.api import normalize
 from jaxdeform._ops.resize.api import resize
@@ -37,6 +37,7 @@ __all__ = [
     "normalize",
     "resize",
     "roi_align",
+    "splat",
     "upsample_nearest",
     "warp",
 ]

@@ -75,6 +75,7 @@ EXAMPLES = [
     ),
     Example(jd.grid_sample, {"x": (3, 4, 3), "grid": (2, 5, 2)}),
     Example(jd.warp, {"x": (3, 4, 2), "flow": (3, 4, 2)}, {"padding_mode": "wrap"}),
+    Example(jd.splat, {"x": (3, 4, 2), "flow": (3, 4, 2)}),
     Example(
         map_coordinates,
         {"input": (3, 4), "coordinates": (2, 5)},

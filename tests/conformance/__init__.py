@@ -38,7 +38,7 @@ _VARIANTS = {
         "depthwise_conv", {"padding": "CAUSAL"}, shapes=_PACKED, integers=("segment_ids",)
     ),
 }
-_THOROUGH = {"roi_align", "map_coordinates", *_VARIANTS}  # the first two are slow to trace
+_THOROUGH = {"roi_align", "map_coordinates", "splat", *_VARIANTS}  # the first three are slow
 
 
 def spline_filter(input):

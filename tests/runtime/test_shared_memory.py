@@ -104,6 +104,12 @@ def grid_sample(draw, dtype):
     return functools.partial(jd.grid_sample, **options), types
 
 
+def splat(draw, dtype):
+    size = draw.choice([1, 8]), *image(draw, [2, 3])
+    types = {"x": Spec((*size, draw.choice(CHANNELS)), dtype)}
+    return jd.splat, types | {"flow": Spec((*size, len(size) - 1), f32)}
+
+
 def map_coordinates(draw, dtype):
     size = image(draw)
     order, points = draw.randint(0, 3 if len(size) == 3 else 5), draw.choice([size, image(draw)])
@@ -128,6 +134,7 @@ SWEEPS = {
     deform_aggregate: TO_IMAGE,
     deform_attention: TO_IMAGE,
     grid_sample: TO_IMAGE,
+    splat: TO_IMAGE[:3],
     map_coordinates: TO_IMAGE[:3],
     depthwise_conv: (None, "tensor-cores"),
 }

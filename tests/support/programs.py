@@ -182,6 +182,7 @@ PROGRAMS = {
         x=(3, 9, 8, 40),
         flow=(1, 9, 8, 2),
     ),
+    "splat": call(jd.splat, COLUMNS | BINS, f32, x=(2, 99, 98, 4), flow=(2, 99, 98, 2)),
     "map_coordinates": call(
         jd.ndimage.map_coordinates,
         COLUMNS | BINS,

@@ -1,4 +1,4 @@
-"""`grid_sample` and `warp`: their documentation, and the checks of their arguments."""
+"""`grid_sample`, `warp` and `splat`: their documentation, and the checks of their arguments."""
 
 import dataclasses
 import functools
@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from jaxdeform._ops.grid_sample import broadcasting
 from jaxdeform._ops.grid_sample.fill import checked_fill
 from jaxdeform._ops.grid_sample.positions import GridSampler
+from jaxdeform._ops.grid_sample.splat import Splat
+from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.interpolation import CUBIC, LINEAR, NEAREST
 from jaxdeform._sampling.labels import sample_labels
@@ -109,14 +111,39 @@ def warp(
       [15.0, 30.0, 25.0]
     """
     x, flow = _image(x, mode), checks.floating("flow", flow)
-    batch, image = _batch_and_image("flow", x, flow)
-    if flow.shape[len(batch) : -1] != image:
-        hint = checks.channels_first(flow.shape[len(batch) : -1] == x.shape[len(batch) + 1 :])
-        raise ValueError(
-            f"flow must have x's batch axes, its size {image}, and then the coordinates. "
-            f"Got x {x.shape}, flow {flow.shape}.{hint}"
-        )
+    image = _image_under(flow, x)
     return _resample(x, flow, image, mode, padding_mode, fill_value, implementation, False, "flow")
+
+
+def splat(x: ArrayLike, flow: ArrayLike, *, implementation: Implementation = None) -> Array:
+    """Moves each pixel by `flow`, and adds it to the pixels around where it lands.
+
+    This is forward warping, and the transpose of `warp`. The weights are bilinear. What lands
+    outside is dropped, and so is a pixel whose flow is NaN.
+
+    Args:
+      x: `(..., H, W, C)` or `(..., D, H, W, C)`.
+      flow: as in `warp`. It says where each pixel goes, not where it comes from.
+      implementation: as in `deform_conv`.
+
+    Returns:
+      `(..., H, W, C)` or `(..., D, H, W, C)`, in the dtype of `x`.
+
+    Example:
+      >>> x = jnp.array([[10.0, 20.0, 40.0]])[..., None]
+      >>> jd.splat(x, jnp.zeros((1, 3, 2)).at[..., 0].set(0.5)).ravel().tolist()
+      [5.0, 15.0, 30.0]
+    """
+    x, flow = checks.floating("x", x), checks.floating("flow", flow)
+    check_implementation(implementation)
+    return _splat(Splat(_image_under(flow, x)), implementation, x, flow)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _splat(op: Splat, implementation: Implementation, x: Array, flow: Array) -> Array:
+    batch_axes = x.ndim - len(op.image) - 1
+    y = call(op, implementation, batch_axes, *broadcasting.copied(batch_axes, x, flow))[0]
+    return y.astype(x.dtype)
 
 
 def _resample(
@@ -177,6 +204,17 @@ def _batch_and_image(name: str, x: Array, grid: Array) -> tuple[Shape, Shape]:
             f"output's axes, then the coordinates. Got x {x.shape}, {name} {grid.shape}."
         )
     return batch, image
+
+
+def _image_under(flow: Array, x: Array) -> Shape:
+    batch, image = _batch_and_image("flow", x, flow)
+    if flow.shape[len(batch) : -1] != image:
+        hint = checks.channels_first(flow.shape[len(batch) : -1] == x.shape[len(batch) + 1 :])
+        raise ValueError(
+            f"flow must have x's batch axes, its size {image}, and then the coordinates. "
+            f"Got x {x.shape}, flow {flow.shape}.{hint}"
+        )
+    return image
 
 
 def _looks_channels_first(x: Shape, output: Shape) -> bool:

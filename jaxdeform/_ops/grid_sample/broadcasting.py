@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.device import Device
@@ -30,6 +31,16 @@ def sample(op: Resample, implementation: Any, x: Array, grid: Array) -> Array:
     axis = next((axis for axis in varying if grids[axis] != 1), varying[0])
     in_axes, grid = ((axis, None), grid.squeeze(axis)) if grids[axis] == 1 else (axis, grid)
     return jax.vmap(lambda *rest: sample(op, implementation, *rest), in_axes, axis)(x, grid)
+
+
+def copied(batch_axes: int, *arrays: Array) -> list[Array]:
+    """For `splat`, whose kernels share no operand. A copy is wide, since its gradient is a sum."""
+    batch = lax.broadcast_shapes(*(array.shape[:batch_axes] for array in arrays))
+    shapes = ((*batch, *array.shape[batch_axes:]) for array in arrays)
+    return [
+        array if array.shape == shape else jnp.broadcast_to(widen(array), shape)
+        for array, shape in zip(arrays, shapes, strict=True)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
