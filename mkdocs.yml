@@ -15,16 +15,27 @@ validation:
 
 nav:
   - Home: README.md
-  - Guides:
-      - docs/porting.md
+  - docs/index.md
+  - Jobs:
       - docs/training.md
+      - docs/porting.md
+      - docs/detector.md
+      - docs/resampling.md
+      - docs/sequences.md
+  - Help:
+      - docs/troubleshooting.md
+      - docs/frameworks.md
       - notebooks/README.md
   - Ops:
       - docs/deform_conv.md
       - docs/deform_aggregate.md
       - docs/deform_attention.md
-      - Resampling: docs/grid_sample.md
+      - docs/grid_sample.md
+      - docs/splat.md
+      - docs/resize.md
+      - docs/ndimage.md
       - docs/roi_align.md
+      - docs/boxes.md
       - docs/depthwise_conv.md
       - docs/normalize.md
       - docs/upsample_nearest.md
@@ -33,8 +44,10 @@ nav:
       - docs/api.md
       - docs/implementations.md
       - docs/benchmarks.md
-      - docs/architecture.md
       - CHANGELOG.md
+  - How it works:
+      - docs/routes.md
+      - docs/architecture.md
 
 theme:
   name: material

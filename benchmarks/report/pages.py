@@ -15,6 +15,12 @@ ROOT = pathlib.Path(__file__).parents[2]
 PAGES = "README.md", "docs/benchmarks.md"
 CHART = "docs/speed.svg"
 
+# The README shows the first group of each of these ops, which is its most usual use.
+_IN_README = [
+    next(group for group in catalog.HEADLINE if group.op == op)
+    for op in ("deform_conv", "deform_attention", "grid_sample", "roi_align", "depthwise_conv")
+]
+
 # A page's generated text stands between `<!-- name -->` and `<!-- end name -->`.
 _BLOCK = re.compile(r"(?s)<!-- ([^>]+) -->\n.*?<!-- end \1 -->")
 
@@ -50,6 +56,7 @@ def _tables(figures: Records) -> dict[str, str]:
     ]
     return {
         "setting": tables.settings(figures),
+        "headline": tables.headline(figures, _IN_README),
         "groups": tables.groups(figures, catalog.HEADLINE),
         "steps": tables.steps(figures),
         "steps in full": tables.steps_in_full(figures),

@@ -26,6 +26,15 @@ _MODELS = {
 }
 
 
+def headline(records: Records, shown: Iterable[Group]) -> str:
+    """Each group's mean speed-up in bfloat16, with a column for each pass."""
+    rows = [["op", "forward", "forward + backward"]]
+    for group in shown:
+        mean = speedups.mean(records, group.tasks("bfloat16"))
+        rows.append([str(group), *([f"{ratio:.2f}x" for ratio in mean] if mean else [ABSENT] * 2)])
+    return _markdown(rows)
+
+
 def groups(records: Records, shown: Iterable[Group]) -> str:
     rows = [["op", *DTYPES, "fastest peers"]]
     for group in shown:

@@ -109,7 +109,8 @@ def test_a_run_is_published_without_a_gpu(machine, monkeypatch):
     monkeypatch.setattr(command, "_setting", None)
     pages.main(["kept"])
     readme = page("README.md")
-    assert "| `deform_conv`, batch 2 | 2.00x / 3.00x | 2.00x / 3.00x | one, two |" in readme
+    assert "| `deform_conv`, batch 2 | 2.00x / 3.00x | 2.00x / 3.00x | one, two |" in page()
+    assert "| `deform_conv` | 2.00x | 3.00x |" in readme
     assert "| ConvNeXt-T | bfloat16 | 10.0 ms | 16.0 ms (1.60x) | 40.0 ms (4.00x) |" in readme
     assert "A card" in readme and "commit 123abcd" in page()
     assert "| not measured" not in readme + page() and "No measured case loses." in page()
@@ -133,7 +134,8 @@ def test_one_op_is_measured_again_without_the_others(machine):
 
 def test_a_mean_needs_all_of_its_cases(machine):
     run("--all --case batch2-c4 --write")
-    assert "| `deform_conv`, batch 2 | not measured | not measured |" in page("README.md")
+    assert "| `deform_conv`, batch 2 | not measured | not measured |" in page()
+    assert "| `deform_conv` | not measured | not measured |" in page("README.md")
 
 
 def test_a_failed_peer_is_reported(machine):
