@@ -92,4 +92,12 @@ EXAMPLES = [
     Example(jd.block_expand, {"x": (3, 4, 2)}, {"block": (2, 2)}),
     Example(jd.block_sequence, {"x": (5, 2)}, {"block": (3,), "order": "tap"}),
     Example(jd.block_shrink, {"blocks": (3, 6)}, {"size": (5,), "block": (3,)}),
+    Example(
+        jd.nms,
+        {"boxes": (40, 4), "scores": (40,), "classes": (40,)},
+        {"iou_threshold": 0.0, "score_threshold": -0.8},
+        integers=("classes",),
+        differentiable=False,
+    ),
+    Example(jd.assign, {"cost": (4, 6)}, differentiable=False),
 ]

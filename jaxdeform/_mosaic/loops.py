@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from jax import Array, lax
 
+from jaxdeform._mosaic import warp
 from jaxdeform._shapes.indexing import Index
 
 T = TypeVar("T")
@@ -22,6 +23,11 @@ def loop(count: Index, body: Callable[[Array, T], T], state: T) -> T:
 def when(condition: Array, body: Callable[[], None]) -> None:
     """`if condition: body()`, for a condition that a whole warp shares."""
     loop(condition.astype("int32"), lambda *_: body(), None)
+
+
+def while_any(condition: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop`, which a warp leaves once `condition` holds in none of its lanes."""
+    return lax.while_loop(lambda s: warp.reduce_max(condition(s).astype("int32")) > 0, body, state)
 
 
 def unrolled(count: int, body: Callable[[Index, T], T], state: T, unroll: int = 1) -> T:

@@ -1,7 +1,6 @@
 """The one way from a public function into the runtime."""
 
 import functools
-from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array, lax
@@ -24,7 +23,7 @@ def call(
 ) -> list[Array]:
     """Applies an op. Optional operands come last, and may be None."""
     arrays = [operand for operand in operands if operand is not None]
-    arrays = arrays if op.differentiable else lax.stop_gradient(arrays)
+    arrays = arrays if op.differentiable else sharding.vary_together(lax.stop_gradient(arrays))
     if implementation == "xla" or isinstance(implementation, AsIfLarge):
         form = None if implementation == "xla" else implementation
         reference = functools.partial(op.on_xla, batch_axes, form=form)
@@ -33,13 +32,3 @@ def call(
         return reference(*arrays)
     kernels = Kernels() if implementation == "pallas" else implementation
     return Launch(op, kernels, batch_axes)(*sharding.vary_together(arrays))
-
-
-def call_on_xla(
-    function: Callable[..., Sequence[Array]], batch_axes: int, *operands: Array | None
-) -> list[Array]:
-    """For an op with neither kernels nor a gradient: a function of one example, over a batch."""
-    for _ in range(batch_axes):
-        function = jax.vmap(function)
-    arrays = [lax.stop_gradient(operand) for operand in operands if operand is not None]
-    return sharding.left_to_xla(function, sharding.vary_together(arrays), batch_axes)

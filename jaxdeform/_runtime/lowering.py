@@ -46,7 +46,7 @@ def _why_not_this_program(ctx: Any, launch: Launch) -> str | None:
         return "they need fixed sizes, and this program has symbolic ones"
     if ctx.module_context.lowering_parameters.for_export and not launch.kernels:
         return "they are built for one kind of card, and an exported program may meet any"
-    return None
+    return launch.op.why_no_kernels(ctx.avals_in[0])
 
 
 def _why_not_these_cards(gpus: Sequence[Any]) -> str | None:

@@ -76,6 +76,10 @@ class Op(abc.ABC):
         """Sets of operands. It is linear in each set together, while the others stay fixed."""
         return ()
 
+    def why_no_kernels(self, first: Spec) -> str | None:
+        """If a call is past a limit of its kernels. The `first` operand may have any batch."""
+        return None
+
     @abc.abstractmethod
     def reference(self, *operands: Any) -> Sequence[Array]:
         """The outputs for one example, in `jax.numpy`. This is the specification."""

@@ -33,6 +33,12 @@ class Resample(GatheringOp):
     def linear(self) -> Sequence[Sequence[int]]:
         return [] if self.sampler.fill else [(0,)]
 
+    def why_no_kernels(self, first: Spec) -> str | None:
+        """A thread holds an index and a weight for each of a sample's corners."""
+        if (rank := self.sampler.rank) <= 3 and self._is_unrolled:
+            return None
+        return f"{self.name} has none for order {self.sampler.span - 1} in {rank} dimensions"
+
     def arrange(self, x: Array, coordinates: Array, weights: Any = None) -> tuple[Array, Points]:
         rank = self.sampler.rank
         batch = x.shape[: -rank - 1]

@@ -51,14 +51,6 @@ ON_XLA_ALONE = [
     Example(jd.resize, {"x": (5, 2, 3)}, {"size": (3, 13), "mode": "cubic"}),
     Example(spline_filter, {"input": (7, 30)}),
     Example(jd.box_iou, {"a": (9, 4), "b": (7, 4)}, {"generalized": True}),
-    Example(
-        jd.nms,
-        {"boxes": (60, 4), "scores": (60,), "classes": (60,)},
-        {"iou_threshold": 0.05, "score_threshold": -0.8},
-        integers=("classes",),
-        differentiable=False,
-    ),
-    Example(jd.assign, {"cost": (4, 6)}, differentiable=False),
 ]
 
 # The arrays that no op is linear in.

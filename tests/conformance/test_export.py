@@ -73,6 +73,8 @@ ON_AN_IMAGE = {
     "block_expand": lambda x, **o: jd.block_expand(x, (3, 2), strides=(1, 2), **o),
     "block_sequence": lambda x, **o: jd.block_sequence(x, (2, 2), padding=1, ceil_mode=False, **o),
     "block_shrink": lambda x, **o: jd.block_shrink(x, x.shape[1:3], (2, 2), padding="SAME", **o),
+    "nms": lambda x, **o: jd.nms(x, x[..., 0], 0.1, **o)[0].astype(x.dtype),
+    "assign": lambda x, **o: jd.assign(x[..., 0], **o)[0].astype(x.dtype),
 }
 
 

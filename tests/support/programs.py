@@ -9,6 +9,7 @@ import jax
 from jax.experimental.mosaic.gpu import FragmentedArray
 
 import jaxdeform as jd
+from jaxdeform._examples import Example
 from jaxdeform._runtime.op import Spec
 from tests.support import routes
 from tests.support.geometry import TF32, Conv
@@ -69,6 +70,15 @@ def call(op, route, dtype, options=(), **shapes):
     dtypes = {"grid": f32, "locations": f32, "boxes": f32}
     types = {name: Spec(shape, dtypes.get(name, dtype)) for name, shape in shapes.items()}
     return Program(functools.partial(op, **dict(options)), types, route)
+
+
+def without_gradient(op, route, options, **shapes):
+    example = Example(op, shapes, options, tuple(shapes.keys() & {"classes"}), False)
+
+    def function(implementation, **arrays):
+        return example(arrays, implementation=implementation)
+
+    return call(function, route, f32, **shapes)
 
 
 def aggregate(route, dtype, depth, **options):
@@ -230,10 +240,19 @@ PROGRAMS = {
     "block_shrink": call(
         jd.block_shrink, routes.BLOCKS, f16, {"size": (5,), "block": (3,)}, blocks=(2, 3, 6)
     ),
+    "nms": without_gradient(
+        jd.nms, routes.NMS, {"iou_threshold": 0.5}, boxes=(3, 2000, 4), scores=(3, 2000)
+    ),
+    "nms-classes": without_gradient(
+        jd.nms, routes.NMS, {"iou_threshold": 0.5}, boxes=(9, 4), scores=(9,), classes=(9,)
+    ),
+    "assign": without_gradient(jd.assign, routes.ASSIGN, {}, cost=(3, 300, 30)),
+    "assign-largest": without_gradient(jd.assign, routes.ASSIGN, {}, cost=(3, 2000, 2048)),
 }
 # Between them these have every kernel. The others differ in shapes and dtypes alone.
 EVERY_KERNEL = {
     *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
     *("normalize-long", "upsample", "blocks-by-channel", "depthwise-odd-relu", "roi_align-float32"),
     *("depthwise-3x3", "depthwise-banded", "im2col-in-parts", "grid_sample-tiny"),
+    *("nms", "assign"),
 }

@@ -30,6 +30,8 @@ DEPTHWISE_BANDED = {"depthwise_on_tensor_cores"}
 SHORT_ROWS = {"finish_rows"}
 LONG_ROWS = {"sum_row_segments", "finish_rows"}
 BOXES = {"copy_to_boxes", "sum_boxes"}
+NMS = {"mark_overlaps", "keep_boxes"}
+ASSIGN = {"find_paths"}
 BLOCKS = {"expand_blocks", "shrink_blocks"}
 
 

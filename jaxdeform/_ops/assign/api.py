@@ -1,16 +1,18 @@
 """`assign`: its documentation, and the checks of its arguments."""
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdeform._ops.assign import reference
-from jaxdeform._runtime.call import call_on_xla
+from jaxdeform._ops.assign.op import Assign
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import as_array
 
 
-def assign(cost: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Array]:
+def assign(
+    cost: ArrayLike, *, mask: ArrayLike | None = None, implementation: Implementation = None
+) -> tuple[Array, Array]:
     """Gives each column a row of its own, at the least total cost: Hungarian matching.
 
     With more real columns than rows, each row gets a column. A problem with no such matching, or
@@ -19,6 +21,7 @@ def assign(cost: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Ar
     Args:
       cost: `(..., rows, columns)`, such as queries by targets. `inf` forbids a pair.
       mask: booleans `(..., columns)`, true for the real columns. The others may hold anything.
+      implementation: as in `deform_conv`. The kernel takes up to 2,048 rows and columns.
 
     Returns:
       `rows` and `matched`, both `(..., columns)`. They are each column's row, and whether it has
@@ -45,10 +48,6 @@ def assign(cost: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Ar
                 f"mask must have shape {shape}, an entry for each column of cost {cost.shape}, but "
                 f"its shape is {mask.shape}.{hint}"
             )
-    return _assign(cost, mask)
-
-
-@jax.jit
-def _assign(cost: Array, mask: Array | None) -> tuple[Array, Array]:
-    rows, matched = call_on_xla(reference.assign, cost.ndim - 2, cost, mask)
+    check_implementation(implementation)
+    rows, matched = call(Assign(), implementation, cost.ndim - 2, cost, mask)
     return rows, matched

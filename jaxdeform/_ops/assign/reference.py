@@ -1,17 +1,18 @@
-"""The matching of least cost for one problem, by shortest augmenting paths.
+"""The matching of least cost, by shortest augmenting paths.
 
 The side with fewer members are the sources, and the other the sinks. Each source in turn finds the
 cheapest chain of moves that ends at a free sink, by Dijkstra's search. A price on each source and
 sink keeps the costs that the search sees from being negative.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-_NONE = -1
+NONE = -1
 # A path's length sums many costs. Past this size, they are scaled down by it, so no sum overflows.
 _HEADROOM = 2.0**32
 
@@ -33,37 +34,46 @@ class _Search(NamedTuple):
     source: Array  # which holds that sink, and is to be searched from next
 
 
-def assign(cost: Array, mask: Array | None = None) -> tuple[Array, Array]:
-    rows, columns = cost.shape
-    mask = jnp.ones(columns, bool) if mask is None else mask
+# From a `(..., sources, sinks)` cost and which sources take part: each source's sink, and each
+# sink's source.
+Match = Callable[[Array, Array], tuple[Array, Array]]
+
+
+def assign(match: Match, cost: Array, mask: Array | None = None) -> list[Array]:
+    """What happens around the search, for the kernel too. It has the batch axes of `match`."""
+    *batch, rows, columns = cost.shape
+    mask = jnp.ones((*batch, columns), bool) if mask is None else mask
     if 0 in cost.shape:
-        return jnp.zeros_like(mask, jnp.int32), jnp.zeros_like(mask)
-    cost = jnp.where(mask[None], cost, jnp.inf)
-    sound = (cost > -jnp.inf).all()
-    largest = jnp.where(jnp.isfinite(cost), abs(cost), 0).max()
+        return [jnp.zeros_like(mask, jnp.int32), jnp.zeros_like(mask)]
+    cost = jnp.where(mask[..., None, :], cost, jnp.inf)
+    sound = (cost > -jnp.inf).all((-2, -1))[..., None]
+    largest = jnp.where(jnp.isfinite(cost), abs(cost), 0).max((-2, -1), keepdims=True)
     cost *= jnp.where(largest > jnp.finfo(cost.dtype).max / _HEADROOM, 1 / _HEADROOM, 1)
 
-    enough_rows = mask.sum() <= rows
-    row_of, _ = _match(cost.T, mask & sound & enough_rows)
-    if any(map(is_symbolic_dim, cost.shape)) or columns > rows:
+    enough_rows = mask.sum(-1, keepdims=True) <= rows
+    row_of, _ = match(_above_least(cost.mT), mask & sound & enough_rows)
+    if any(map(is_symbolic_dim, (rows, columns))) or columns > rows:
         # Only one of the two has any source to match.
-        _, row_if_few = _match(cost, jnp.broadcast_to(sound & ~enough_rows, (rows,)))
-        row_of = jnp.where(enough_rows, row_of, row_if_few)
-    return jnp.maximum(row_of, 0), row_of != _NONE
+        active = jnp.broadcast_to(sound & ~enough_rows, (*batch, rows))
+        row_of = jnp.where(enough_rows, row_of, match(_above_least(cost), active)[1])
+    return [jnp.maximum(row_of, 0), row_of != NONE]
 
 
-def _match(cost: Array, active: Array) -> tuple[Array, Array]:
-    """Each source's sink and each sink's source, for a `(sources, sinks)` cost."""
-    # Every source pays for one sink, so its least cost changes no choice, and would only cost bits.
-    least = cost.min(1, keepdims=True)
-    cost -= jnp.where(least < jnp.inf, least, 0)
+def _above_least(cost: Array) -> Array:
+    """Every source pays for one sink, so its least cost changes no choice, and only costs bits."""
+    least = cost.min(-1, keepdims=True)
+    return cost - jnp.where(least < jnp.inf, least, 0)
+
+
+def match(cost: Array, active: Array) -> tuple[Array, Array]:
+    """A `Match` for one problem."""
     queue, count = jnp.argsort(~active, stable=True).astype(jnp.int32), active.sum()
 
     def add_source(state: tuple[Array, _Matching]) -> tuple[Array, _Matching]:
         turn, matching = state
         return turn + 1, _augment(matching, _search(cost, matching, queue[turn]), queue[turn])
 
-    sink_of, source_of = (jnp.full_like(side, _NONE, jnp.int32) for side in (cost[:, 0], cost[0]))
+    sink_of, source_of = (jnp.full_like(side, NONE, jnp.int32) for side in (cost[:, 0], cost[0]))
     prices = jnp.zeros_like(cost[:, 0]), jnp.zeros_like(cost[0])
     empty = _Matching(sink_of, source_of, *prices, jnp.ones_like(count, bool))
     _, matching = lax.while_loop(
@@ -71,13 +81,13 @@ def _match(cost: Array, active: Array) -> tuple[Array, Array]:
         add_source,
         (jnp.zeros_like(count), empty),
     )
-    sink_of, source_of = (jnp.where(matching.feasible, side, _NONE) for side in matching[:2])
+    sink_of, source_of = (jnp.where(matching.feasible, side, NONE) for side in matching[:2])
     return sink_of, source_of
 
 
 def _search(cost: Array, matching: _Matching, start: Array) -> _Search:
     """Visits one more sink in each step, until that is free, or no other can be reached."""
-    free = matching.source_of == _NONE
+    free = matching.source_of == NONE
 
     def visit(search: _Search) -> _Search:
         source = search.source
@@ -99,7 +109,7 @@ def _search(cost: Array, matching: _Matching, start: Array) -> _Search:
         )
 
     def goes_on(search: _Search) -> Array:
-        return (search.source != _NONE) & (search.distance < jnp.inf)
+        return (search.source != NONE) & (search.distance < jnp.inf)
 
     far, here = jnp.full_like(cost[0], jnp.inf), jnp.zeros_like(cost[0, 0])
     first = _Search(
@@ -112,14 +122,14 @@ def _augment(matching: _Matching, search: _Search, start: Array) -> _Matching:
     """Moves each source on the path to the next sink, and sets prices at which that is cheapest."""
     feasible = search.distance < jnp.inf
     slack = jnp.where(search.visited, search.distance - search.distances, 0)
-    held = jnp.where(matching.sink_of == _NONE, 0, slack[matching.sink_of])
+    held = jnp.where(matching.sink_of == NONE, 0, slack[matching.sink_of])
 
     def move(state: Any) -> Any:
         sink, sink_of, source_of = state
         source = search.parents[sink]
         return sink_of[source], sink_of.at[source].set(sink), source_of.at[sink].set(source)
 
-    last = jnp.where(feasible, search.sink, _NONE)
-    _, sink_of, source_of = lax.while_loop(lambda s: s[0] != _NONE, move, (last, *matching[:2]))
+    last = jnp.where(feasible, search.sink, NONE)
+    _, sink_of, source_of = lax.while_loop(lambda s: s[0] != NONE, move, (last, *matching[:2]))
     source_prices = (matching.source_prices + held).at[start].add(search.distance)
     return _Matching(sink_of, source_of, source_prices, matching.sink_prices - slack, feasible)

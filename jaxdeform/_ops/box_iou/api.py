@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdeform._boxes import checked_boxes
+from jaxdeform._ops.box_iou.reference import generalized_iou, iou
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.boxes import checked_boxes, generalized_iou, iou
 
 
 def box_iou(a: ArrayLike, b: ArrayLike, *, generalized: bool = False) -> Array:

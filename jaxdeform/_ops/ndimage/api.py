@@ -41,7 +41,8 @@ def map_coordinates(
         "mirror", "wrap" or "grid-wrap".
       cval: the value outside, for "constant" and "grid-constant". It may be traced.
       prefilter: whether to apply `spline_filter` first. Without it, orders above 1 blur.
-      implementation: as in `deform_conv`. The kernels take ranks up to 3, and orders up to 3 there.
+      implementation: as in `deform_conv`. The kernels take 1-D and 2-D arrays at every order, and
+        3-D arrays up to order 3.
 
     Returns:
       An array with the shape of one axis's coordinates, in the dtype of `input`.
@@ -59,13 +60,6 @@ def map_coordinates(
             f"A sample may read {MOST_TAPS:,} points, but at order {order} in {x.ndim} dimensions "
             f"it would read {corners:,}."
         )
-    if not spline.has_kernels(x.ndim, order):
-        if implementation == "pallas":
-            raise ValueError(
-                'map_coordinates got implementation="pallas", but it has no kernels for order '
-                f"{order} in {x.ndim} dimensions."
-            )
-        implementation = implementation or "xla"
     filtered = checks.flag("prefilter", prefilter) and order > 1
     axes, fill = _coordinates(coordinates, x), _cval(cval, x, mode)
     return spline.map_coordinates(order, mode, filtered, implementation, x, axes, fill)

@@ -13,18 +13,12 @@ from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._runtime.sharding import replicated
 from jaxdeform._sampling.labels import sample_labels
-from jaxdeform._sampling.reference import MOST_UNROLLED_CORNERS
 from jaxdeform._sampling.resample import Resample, add_fill
 from jaxdeform._shapes.indexing import every
 from jaxdeform._shapes.window import repeat
 
 # The filter knows no flat extension, so SciPy first writes this much of one out on each side.
 _FLAT_MARGIN = 12
-
-
-def has_kernels(rank: int, order: int) -> bool:
-    """A thread holds an index and a weight for each of a sample's corners."""
-    return rank <= 3 and (order + 1) ** rank <= MOST_UNROLLED_CORNERS
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -9,10 +9,11 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxdeform._ops.nms import reference
-from jaxdeform._runtime.call import call_on_xla
+from jaxdeform._boxes import checked_boxes
+from jaxdeform._ops.nms.op import Nms
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.boxes import checked_boxes
 from jaxdeform._shapes.forms import as_array, plain
 
 
@@ -24,6 +25,7 @@ def nms(
     max_outputs: int | None = None,
     classes: ArrayLike | None = None,
     score_threshold: ArrayLike | None = None,
+    implementation: Implementation = None,
 ) -> tuple[Array, Array]:
     """Visits boxes by falling score, and keeps each that overlaps no kept box too much.
 
@@ -37,6 +39,7 @@ def nms(
       max_outputs: the length of the results, which is `N` by default. A short one saves time.
       classes: integers `(..., N)`. A box then drops only boxes of its own class.
       score_threshold: only a box whose score is above this is kept.
+      implementation: as in `deform_conv`.
 
     Returns:
       `indices` and `valid`, both `(..., max_outputs)`. They are the kept boxes by falling score,
@@ -65,7 +68,9 @@ def nms(
     if max_outputs is not None:
         checks.positive("max_outputs", max_outputs := plain(max_outputs))
         checks.addressable("The result", (*scores.shape[:-1], max_outputs))
-    return _nms(max_outputs, boxes, scores, labels, *jax.device_put((iou_threshold, least)))
+    check_implementation(implementation)
+    op, thresholds = Nms(max_outputs or boxes.shape[-2]), jax.device_put((iou_threshold, least))
+    return _nms(op, implementation, boxes, scores, labels, *thresholds)
 
 
 def _threshold(name: str, value: Any) -> Any:
@@ -76,9 +81,10 @@ def _threshold(name: str, value: Any) -> Any:
     return value
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _nms(
-    max_outputs: int | None,
+    op: Nms,
+    implementation: Implementation,
     boxes: Array,
     scores: Array,
     classes: Array | None,
@@ -88,6 +94,5 @@ def _nms(
     if score_threshold is not None:
         scores = jnp.where(scores > score_threshold, scores, -jnp.inf)
     threshold = jnp.full(scores.shape[:-1], iou_threshold, boxes.dtype)
-    suppress = functools.partial(reference.nms, max_outputs or boxes.shape[-2])
-    indices, valid = call_on_xla(suppress, boxes.ndim - 2, boxes, scores, threshold, classes)
+    indices, valid = call(op, implementation, boxes.ndim - 2, boxes, scores, threshold, classes)
     return indices, valid

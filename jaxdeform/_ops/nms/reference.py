@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
+from jaxdeform._boxes import Corners, overlap_above
 from jaxdeform._runtime.sharding import vary_together
-from jaxdeform._shapes.boxes import Corners, iou
 
 _TILE = 256  # boxes. A tile's overlaps then fit a CPU's cache.
 
@@ -28,15 +28,13 @@ def nms(
 ) -> tuple[Array, Array]:
     count = scores.shape[0]
     size = _TILE if is_symbolic_dim(count) else max(min(count, _TILE), 1)
-    real = (scores > -jnp.inf) & ~jnp.isnan(boxes).any(-1)
-    order = jnp.argsort(jnp.where(real, -scores, jnp.inf), stable=True).astype(jnp.int32)
-    order, _ = vary_together([order, scores])  # which `argsort` forgets under `shard_map`
+    order, candidates = by_score(boxes, scores)
     ordered = _Boxes(
         jnp.unstack(boxes[order], axis=-1), None if classes is None else classes[order], order
     )
     # With room for a last tile. A box of zeros overlaps nothing.
     ordered = jax.tree.map(lambda array: jnp.pad(array, (0, size)), ordered)
-    candidates, lane = real.sum(dtype=jnp.int32), lax.iota(jnp.int32, size)
+    lane = lax.iota(jnp.int32, size)
 
     def tile_of(boxes: _Boxes, first: Array) -> _Boxes:
         return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, first, size), boxes)
@@ -68,8 +66,17 @@ def nms(
     return kept.indices[:max_outputs], lax.iota(jnp.int32, max_outputs) < found
 
 
+def by_score(boxes: Array, scores: Array) -> tuple[Array, Array]:
+    """The order in which to visit the boxes, and how many come before the padding."""
+    real = (scores > -jnp.inf) & ~jnp.isnan(boxes).any(-1)
+    order = jnp.argsort(jnp.where(real, -scores, jnp.inf), stable=True).astype(jnp.int32)
+    order, _ = vary_together([order, scores])  # which `argsort` forgets under `shard_map`
+    return order, real.sum(-1, dtype=jnp.int32)
+
+
 def _overlaps(rows: _Boxes, columns: _Boxes, threshold: Array) -> Array:
-    close = iou([c[:, None] for c in rows.corners], [c[None] for c in columns.corners]) > threshold
+    pairs = [c[:, None] for c in rows.corners], [c[None] for c in columns.corners]
+    close = overlap_above(threshold, *pairs)
     if rows.classes is None or columns.classes is None:
         return close
     return close & (rows.classes[:, None] == columns.classes[None])

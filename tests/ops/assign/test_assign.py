@@ -1,13 +1,16 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import export
+from numpy.testing import assert_array_equal
 from scipy.optimize import linear_sum_assignment
 
 import jaxdeform as jd
-from tests.support.harness import normal
+from tests.support.harness import kernels_in, needs_gpu, normal, thorough
 
 COSTS = {
     "normal": lambda cost: cost,
@@ -35,28 +38,55 @@ def assert_optimal(cost, mask, rows, matched):
 
 @pytest.mark.parametrize("kind", COSTS)
 @pytest.mark.parametrize("shape", [(40, 12), (25, 25), (6, 14)], ids=str)
-def test_against_scipy(kind, shape):
+def test_against_scipy(kind, shape, implementation):
     cost = COSTS[kind](normal(0, (12, *shape)))
     mask = np.random.default_rng(1).random((12, shape[1])) < np.linspace(0, 1, 12)[:, None]
     padded = np.where(mask[:, None], cost, np.float32(np.nan))
-    for problem in zip(cost, mask, *jd.assign(padded, mask=mask), strict=True):
+    result = jax.device_get(jd.assign(padded, mask=mask, implementation=implementation))
+    for problem in zip(cost, mask, *result, strict=True):
         assert_optimal(*problem)
 
 
-@settings(max_examples=8)
+@pytest.mark.parametrize("shape", [(300, 20), thorough((2048, 9)), thorough((130, 140))], ids=str)
+def test_the_kernel_breaks_ties_as_xla_does(shape, kernels):
+    cost = abs(normal(0, (2, *shape)) + 3 * normal(1, (2, shape[0], 1))).round(1)
+    rows, matched = jd.assign(cost, implementation=kernels)
+    assert_array_equal((rows, matched), jd.assign(cost, implementation="xla"))
+    assert_optimal(cost[1], np.ones(shape[1], bool), rows[1], matched[1])
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(999, 300, 30), (28, 900, 100), (3, 700, 700)], ids=str)
+def test_large(shape, kernels):
+    cost = COSTS["products"](normal(0, shape)) + normal(1, shape) ** 2
+    first, again = (jax.device_get(jd.assign(cost, implementation=kernels)) for _ in range(2))
+    assert_array_equal(first, again)
+    for cost_, *result in zip(cost, *first, strict=True):
+        assert_optimal(cost_, np.ones(shape[2], bool), *result)
+
+
+def test_a_longer_side_than_the_kernel_takes():
+    cost = normal(0, (2049, 3))
+    assert_optimal(cost, np.ones(3, bool), *jd.assign(cost))
+    on_kernels = functools.partial(jd.assign, implementation="pallas")
+    assert kernels_in(on_kernels, cost[1:]) == ["find_paths"]
+    with pytest.raises(ValueError, match="take up to 2,048 rows and columns"):
+        kernels_in(on_kernels, cost)
+
+
 @given(rows=st.integers(0, 5), columns=st.integers(0, 5))
-def test_small_and_empty_problems(rows, columns):
+def test_small_and_empty_problems(rows, columns, implementation):
     costs = COSTS["some forbidden"](normal(rows, (30, rows, columns)))
-    for cost, *result in zip(costs, *jd.assign(costs), strict=True):
+    for cost, *result in zip(costs, *jd.assign(costs, implementation=implementation), strict=True):
         assert_optimal(cost, np.ones(columns, bool), *result)
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 @pytest.mark.parametrize("shape", [(5, 3), (3, 5)], ids=str)
-def test_a_bad_cost_spoils_its_own_problem_alone(bad, shape):
+def test_a_bad_cost_spoils_its_own_problem_alone(bad, shape, implementation):
     cost = normal(0, (2, *shape))
     cost[0, 2, 1] = bad
-    assert jd.assign(cost)[1].sum(1).tolist() == [0, 3]
+    assert jd.assign(cost, implementation=implementation)[1].sum(1).tolist() == [0, 3]
 
 
 def test_integer_and_16_bit_costs():

@@ -20,6 +20,7 @@ from tests.support.harness import (
     check_large,
     f16,
     f32,
+    kernels_in,
     needs_gpu,
     normal,
     off_the_grid,
@@ -102,8 +103,9 @@ def test_values_and_gradients_on_the_kernels(shape, order, mode, dtype, kernels)
 def test_more_corners_than_the_kernels_take(shape, order, mode):
     # At order 4 the filter makes noise five times as large along each axis, and its rounding too.
     check_against_scipy(shape, None, limit=3e-5, order=order, mode=mode)
-    with pytest.raises(ValueError, match=f"no kernels for order {order}"):
-        map_coordinates(np.ones(shape), points(shape, 1, 0), order=order, implementation="pallas")
+    function = functools.partial(map_coordinates, order=order, implementation="pallas")
+    with pytest.raises(ValueError, match=f"has none for order {order} in {len(shape)} dim"):
+        kernels_in(function, np.ones(shape, f32), points(shape, 1, 0))
 
 
 @needs_gpu

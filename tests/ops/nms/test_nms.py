@@ -1,13 +1,17 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import export
+from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
 from tests.support.boxes import iou, random_boxes
-from tests.support.harness import normal, thorough
+from tests.support.harness import needs_gpu, normal, thorough
+from tests.support.routes import changed
 
 
 def kept(*args, **options):
@@ -34,11 +38,34 @@ def spans(*pairs):
     kinds=st.integers(1, 3),
     most=st.sampled_from([None, 3, 300]),
 )
-def test_against_a_loop(count, threshold, kinds, most):
+def test_against_a_loop(count, threshold, kinds, most, implementation):
     boxes, scores = random_boxes(count, (count,)), normal(1, count).round(1)  # with ties
     classes = np.random.default_rng(2).integers(0, kinds, count)
     want = one_by_one(boxes, scores, threshold, classes)[:most]
-    assert kept(boxes, scores, threshold, classes=classes, max_outputs=most) == want
+    options = {"classes": classes, "max_outputs": most, "implementation": implementation}
+    assert kept(boxes, scores, threshold, **options) == want
+
+
+@pytest.mark.parametrize("most", [None, 40])
+def test_a_batch_in_several_chunks(most, kernels):
+    boxes, scores = random_boxes(0, (5, 150)), normal(1, (5, 150))
+    scores[np.arange(150) >= np.array([150, 0, 32, 64, 149])[:, None]] = -np.inf
+    function = functools.partial(jd.nms, iou_threshold=0.3, max_outputs=most)
+    short = changed(function, {"boxes": boxes, "scores": scores}, chunk_words=2)
+    for b, s, indices, valid in zip(
+        boxes, scores, *jax.device_get(function(boxes, scores, implementation=short)), strict=True
+    ):
+        real = np.isfinite(s).sum()
+        assert indices[valid].tolist() == one_by_one(b[:real], s, 0.3, [0] * real)[:most]
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(10, 2000), (3000, 700), (1, 100_000)], ids=str)
+def test_large(shape, kernels):
+    """On whole pixels, where every compiler finds the same areas."""
+    boxes, scores = random_boxes(0, shape, 300).round(), normal(1, shape)
+    both = (jd.nms(boxes, scores, 0.3141, implementation=i) for i in (kernels, "xla"))
+    assert_array_equal(*both)
 
 
 @pytest.mark.parametrize("count", [3000, thorough(100_000)])
@@ -49,24 +76,29 @@ def test_against_torchvision(count):
     assert 600 < len(want) < count and kept(torch.tensor(boxes), scores, 0.25) == want
 
 
-def test_a_dropped_box_drops_nothing_along_a_chain():
+def test_a_dropped_box_drops_nothing_along_a_chain(implementation):
     chain = spans(*((i, i + 4) for i in range(601)))
-    assert kept(chain, -np.arange(601), 0.5) == list(range(0, 601, 2))
+    assert kept(chain, -np.arange(601), 0.5, implementation=implementation) == list(
+        range(0, 601, 2)
+    )
 
 
-def test_an_overlap_at_the_threshold_is_kept():
-    assert kept(spans((0, 2), (0, 1)), [2.0, 1.0], 0.5) == [0, 1]
+def test_an_overlap_at_the_threshold_is_kept(implementation):
+    assert kept(spans((0, 2), (0, 1)), [2.0, 1.0], 0.5, implementation=implementation) == [0, 1]
 
 
-def test_classes_are_compared_and_not_added_to_the_boxes():
+def test_classes_are_compared_and_not_added_to_the_boxes(implementation):
     boxes, classes = spans((0, 1e-3), (0, 1e-3), (0, 1e-3)), [2**31 - 1, 2**31 - 2, 2**31 - 1]
-    assert kept(boxes, [3.0, 2.0, 1.0], 0.5, classes=classes) == [0, 1]
+    assert kept(boxes, [3.0, 2.0, 1.0], 0.5, classes=classes, implementation=implementation) == [
+        0,
+        1,
+    ]
 
 
-def test_padding_is_not_kept_and_drops_nothing():
+def test_padding_is_not_kept_and_drops_nothing(implementation):
     boxes = spans((0, 1), (0, 1), (0, np.nan), (0, 1), (5, 6), (7, 8))
     scores = [np.nan, -np.inf, 9, 1, 0.5, np.inf]
-    assert kept(boxes, scores, 0.5) == [5, 3, 4]
+    assert kept(boxes, scores, 0.5, implementation=implementation) == [5, 3, 4]
     assert kept(boxes, scores, 0.5, score_threshold=0.5) == [5, 3]
     assert kept(boxes[:0], scores[:0], 0.5) == kept(boxes[:0], scores[:0], 0.5, max_outputs=2) == []
 
