@@ -1,4 +1,4 @@
-"""Times the XLA path on the CPU in float32, beside torch and torchvision."""
+"""Times the XLA path on the CPU in float32, beside torch, torchvision and JAX's own functions."""
 
 import argparse
 import dataclasses
@@ -33,12 +33,15 @@ from benchmarks.harness.timing import Pass
 from benchmarks.report import pages, published, tables
 
 _PEER_PACKAGES = "torch", "torchvision"
+_PEERS = "torch", "jax.scipy", "jax.image"  # the other libraries have only GPU kernels
 _ROUNDS = 7
 _PATIENCE_SECONDS = 2  # for all calls of one pass, beyond the three that a median needs
 
 
 def with_smaller_batch(case: Any) -> Any:
     """A sixteenth, but two images if there were two: torch gives an image to a thread."""
+    if not hasattr(case, "images") and not hasattr(case, "x"):
+        return case
     batch = case.images if hasattr(case, "images") else case.x[0]
     batch = min(batch, max(batch // 16, 2))
     fields = {"images": batch} if hasattr(case, "images") else {"x": (batch, *case.x[1:])}
@@ -47,8 +50,7 @@ def with_smaller_batch(case: Any) -> Any:
 
 def measure_case(case: Any) -> dict[str, Result]:
     problem = with_smaller_batch(case).problem("float32")
-    # The other libraries have only GPU kernels.
-    peers = {name: peer for name, peer in problem.others.items() if name.startswith("torch")}
+    peers = {name: peer for name, peer in problem.others.items() if name.startswith(_PEERS)}
     contenders: dict[str, Contender] = {OURS: Jax("ours", _default(problem)), **peers}
     shapes = measure.shapes_of(problem)
     with ThreadPoolExecutor(1) as pool:

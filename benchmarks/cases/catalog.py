@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from benchmarks.cases import (
     deform_conv,
     depthwise_conv,
+    detection,
     first_steps,
     memory_bound,
+    resampling,
     roi_align,
     routes,
     sampling,
@@ -25,7 +27,10 @@ EACH_OP: dict[str, dict[str, Any]] = {
     "deform_aggregate": sampling.AGGREGATE,
     "deform_attention": sampling.ATTENTION,
     "grid_sample": sampling.WARPS,
-    "warp": sampling.FLOWS,
+    "warp": sampling.FLOWS | sampling.ONE_CHANNEL,
+    "splat": resampling.SPLAT,
+    "resize": resampling.RESIZE,
+    "map_coordinates": resampling.SPLINES,
     "roi_align": roi_align.CASES,
     "depthwise_conv": (
         depthwise_conv.WINDOWS_TO_7
@@ -36,6 +41,8 @@ EACH_OP: dict[str, dict[str, Any]] = {
     "normalize": memory_bound.NORMALIZE,
     "upsample_nearest": memory_bound.UPSAMPLE,
     "block_expand": memory_bound.BLOCKS,
+    "nms": detection.NMS,
+    "assign": detection.ASSIGN,
 }
 VARIATIONS = {"offsets": stress.OFFSETS, "boxes": stress.BOXES, "batches": stress.BATCHES}
 CASES: dict[str, dict[str, Any]] = {
@@ -87,6 +94,8 @@ DEPTHWISE = [
 HEADLINE = [*CONVOLUTIONS, *SAMPLING, POOLING, *DEPTHWISE]
 MEMORY_BOUND = [Group(op, EACH_OP[op]) for op in ("normalize", "upsample_nearest", "block_expand")]
 GROUPS = [*HEADLINE, *MEMORY_BOUND]
+RESAMPLING = [Group(op, EACH_OP[op]) for op in ("splat", "resize", "map_coordinates")]
+DETECTION = [Group(op, EACH_OP[op]) for op in ("nms", "assign")]
 OTHER_CARDS = Group("deform_conv", deform_conv.LARGE_BATCHES, "other cards' route", "8.0")
 AS_A_T4 = [group._replace(capability="7.5") for group in HEADLINE]
 ROUTES = Group("routes", routes.CASES)
@@ -109,6 +118,10 @@ ON_CPU = [
         "deform_aggregate": ["dcnv4-s1"],
         "deform_attention": ["detr-encoder"],
         "grid_sample": [*sampling.FEATURE_WARPS, *sampling.FEW_CHANNELS],
+        "warp": sampling.ONE_CHANNEL,
+        "splat": ["features"],
+        "resize": resampling.RESIZE,
+        "map_coordinates": ["plane-linear", "scan-linear"],
         "roi_align": ["box-head", "mask-head"],
         "depthwise_conv": EACH_OP["depthwise_conv"],
     }.items()
@@ -127,6 +140,7 @@ _FLAX_STEPS = [task for task in STEPS if isinstance(steps.CASES[task.case], step
 PUBLISHED: dict[Task, bool] = {
     **dict.fromkeys([*_FLAX_STEPS, *tasks_of(HEADLINE), *STEPS], True),
     **dict.fromkeys(tasks_of(HEADLINE, ["float32"]) + tasks_of(MEMORY_BOUND), True),
+    **dict.fromkeys(tasks_of(RESAMPLING, DTYPES) + tasks_of(DETECTION, ["float32"]), True),
     **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS, ROUTES]), False),
     **dict.fromkeys(tasks_of(MEMORY_BOUND, ["float32"]) + tasks_of([BETWEEN, ODD_SHAPES]), True),
     **dict.fromkeys(tasks_of(AS_A_T4, DTYPES) + tasks_of([FIRST_STEPS]), False),

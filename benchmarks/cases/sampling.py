@@ -229,3 +229,4 @@ FEW_CHANNELS = {"rgb": Warp((16, 512, 512, 3)), "volume": Warp((1, 160, 192, 224
 BICUBIC = {"rgb-bicubic": Warp((16, 512, 512, 3), mode="bicubic")}
 WARPS = {**FEATURE_WARPS, **FEW_CHANNELS, **BICUBIC, "image-warp": Warp((32, 512, 512, 3))}
 FLOWS = {"rgb-flow": Flow((16, 512, 512, 3))}
+ONE_CHANNEL = {"plane-flow": Flow((1, 700, 900, 1)), "scan-flow": Flow((1, 80, 90, 100, 1))}

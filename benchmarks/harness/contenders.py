@@ -188,3 +188,4 @@ class Problem:
     # For an op that is bound by memory: how many times the backward pass needs each input moved.
     # It writes a gradient for it, and may have to read it too.
     backward_moves: int | None = None
+    has_kernels: bool = True  # if not, our XLA is the default call, and no peer

@@ -147,12 +147,11 @@ def _contenders(problem: Problem, run: Run) -> dict[str, Contender]:
     if (forced := getattr(run.kernels, "route", None)) and forced not in (taken or ()):
         raise ValueError(f"This case cannot go by {forced}. It takes {taken}.")
     contenders: dict[str, Contender] = {OURS: Jax("ours", ours(run.kernels))}
-    if taken is None and run.kernels is None:
+    if taken is None and run.kernels is None and problem.has_kernels:
         contenders[OUR_KERNELS] = Jax("ours", ours("pallas"))
-    if run.peers:
+    if run.peers and problem.has_kernels:
         contenders[OUR_XLA] = Jax("peer", ours("xla"))
-        contenders |= problem.others
-    return contenders
+    return contenders | problem.others if run.peers else contenders
 
 
 def _untuned(function: Callable[..., Any], *args: Any) -> Any:

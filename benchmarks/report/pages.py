@@ -51,7 +51,7 @@ def _tables(figures: Records) -> dict[str, str]:
         *tasks_of([catalog.ODD_SHAPES]),
     ]
     contested = [
-        *tasks_of(catalog.GROUPS, DTYPES),
+        *tasks_of([*catalog.GROUPS, *catalog.RESAMPLING], DTYPES),
         *tasks_of([catalog.ODD_SHAPES, catalog.OTHER_CARDS, catalog.BETWEEN]),
     ]
     return {
@@ -64,6 +64,8 @@ def _tables(figures: Records) -> dict[str, str]:
         "failures": tables.failures(figures),
         "deform_conv": tables.cases(figures, catalog.CONVOLUTIONS, "ordinary convolution"),
         "sampling": tables.cases(figures, catalog.SAMPLING),
+        "resampling": tables.cases(figures, catalog.RESAMPLING),
+        "detection": tables.by_wall_clock(figures, tasks_of(catalog.DETECTION, ["float32"])),
         "roi_align": tables.cases(figures, [catalog.POOLING]),
         "boxes": tables.variations(figures, tasks_of([catalog.BOXES])),
         "depthwise_conv": tables.cases(figures, catalog.DEPTHWISE, "copy floor"),

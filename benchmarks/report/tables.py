@@ -115,6 +115,16 @@ def first_steps(records: Records, tasks: Iterable[Task]) -> str:
     return _markdown(rows)
 
 
+def by_wall_clock(records: Records, tasks: Iterable[Task]) -> str:
+    rows = [["op", "case", OURS, "speed-up", "peers"]]
+    for task in tasks:
+        results = records[task].results.items() if task in records else []
+        peers = (f"{n} {_pair(r.wall_us) or 'failed'}" for n, r in results if r.role == "peer")
+        ours = _time_and_ratio(records, task, "wall_us")
+        rows.append([f"`{task.op}`", task.case, *ours, "; ".join(peers)])
+    return _markdown(rows)
+
+
 def both_clocks(records: Records, tasks: Iterable[Task]) -> str:
     rows = [["case", "device", "speed-up", "wall clock", "speed-up"]]
     for task in tasks:
@@ -174,6 +184,7 @@ def losses(records: Records, tasks: Iterable[Task]) -> str:
         results = [pair for c in both if c for pair in zip(c.peers, c.ratios, strict=True)]
         if winners := dict.fromkeys(peer for peer, ratio in results if ratio < _LEVEL):
             name = f"{task.case} as {task.capability}" if task.capability else task.case
+            name += ", between other ops" * (task.op == catalog.BETWEEN.op)
             ratios = [_pair(c.ratios, "{:.2f}x") if c else "" for c in both]
             rows.append([name, task.dtype, *ratios, "; ".join(winners)])
     return _markdown(rows) if rows[1:] else "No measured case loses."
@@ -182,7 +193,7 @@ def losses(records: Records, tasks: Iterable[Task]) -> str:
 def on_cpu(records: Records, tasks: Iterable[Task]) -> str:
     """Wall-clock milliseconds beside the fastest peer's, and then the setting."""
     ratios = "speed-up", "by processor time"
-    rows = [["op", "case", "ms", "torch's ms", *ratios, "scratch MB", "at the whole batch"]]
+    rows = [["op", "case", "ms", "peer's ms", *ratios, "scratch MB", "at the whole batch"]]
     for task in tasks:
         cells = [ABSENT, *[""] * 5]
         if record := records.get(task):
@@ -220,6 +231,7 @@ def everything(records: Records, kernels: bool) -> str:
     for kind in dict.fromkeys(task._replace(case="") for task in records if task.op != "steps"):
         tasks = [task for task in records if task._replace(case="") == kind]
         layouts = {"routes": routes, "first_steps": first_steps}
+        layouts |= {group.op: by_wall_clock for group in catalog.DETECTION}
         layout = variations if kind.op in catalog.VARIATIONS else layouts.get(kind.op, _contenders)
         unit = ", microseconds" * (kind.op != "first_steps")
         parts += [" ".join(str(kind).split()) + unit, layout(records, tasks)]

@@ -13,9 +13,11 @@ from flax.traverse_util import flatten_dict
 from benchmarks.cases import (
     deform_conv,
     depthwise_conv,
+    detection,
     first_steps,
     memory_bound,
     models,
+    resampling,
     roi_align,
     routes,
     sampling,
@@ -24,7 +26,7 @@ from benchmarks.cases import (
 )
 from benchmarks.harness import measure, route, timing, torch_runtime
 from benchmarks.harness.contenders import Jax, Torch, installed, with_backward
-from benchmarks.harness.records import OUR_KERNELS, OURS, Result
+from benchmarks.harness.records import OUR_KERNELS, OUR_XLA, OURS, Result
 from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Kernels
 from tests.support.harness import ON_GPU
@@ -46,6 +48,10 @@ CASES = {
     "causal": depthwise_conv.Case((2, 9, 4), 4, causal_silu=True),
     "packed": depthwise_conv.Packed((2, 19, 4), 4, length=5),
     "flow": sampling.Flow((2, 6, 7, 3)),
+    "splat": resampling.Splat((2, 6, 7, 3)),
+    "resize": resampling.Resize((2, 3, 4, 2), (6, 16)),
+    "linear": resampling.Spline((6, 7), 1),
+    "cubic": resampling.Spline((9,), 3),
     "ocr": dataclasses.replace(memory_bound.BLOCKS["ocr"], x=(2, 8, 3, 4)),
     "between": memory_bound.Between(
         dataclasses.replace(memory_bound.BLOCKS["unfold-3"], x=(2, 4, 3, 2))
@@ -130,6 +136,17 @@ def test_every_peer_passes_its_check(case, dtype):
     peers = [result for result in results.values() if result.role == "peer"]
     assert {name: r.failure for name, r in results.items() if r.failure} == {}
     assert peers and all(peer.error is not None and peer.device_us for peer in peers)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("case", [detection.Nms(2, 100, 0.5), detection.Assign(3, 9, 4)], ids=str)
+def test_every_peer_finds_the_same_boxes_and_matches(case):
+    results = case.measure(run())
+    assert len(results) > 2 and all(r.error == 0 and r.wall_us == [8] for r in results.values())
+
+
+def test_an_op_with_no_kernels_is_not_its_own_peer():
+    assert not {OUR_KERNELS, OUR_XLA} & set(CASES["resize"].measure(run()))
 
 
 @pytest.mark.parametrize("name", ["conv", "image", "causal"])

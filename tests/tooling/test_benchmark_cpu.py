@@ -23,7 +23,7 @@ class Misaligned(sampling.Warp):
 def test_torch_is_checked_and_timed_in_both_layouts():
     pytest.importorskip("torch")
     results = cpu.measure_case(sampling.Warp((64, 6, 7, 3)))
-    assert list(results) == [OURS, "torch", "torch, channels last", WHOLE_BATCH]
+    assert list(results) == [OURS, "jax.scipy", "torch", "torch, channels last", WHOLE_BATCH]
     assert results["torch"].error < 1e-5 and len(results["torch"].wall_us) == 2
     assert results[WHOLE_BATCH].memory_bytes[0] > results[OURS].memory_bytes[1]
     with pytest.raises(ArithmeticError, match="torch is wrong"):
