@@ -54,7 +54,7 @@ docs: $(VENV)/installed
 	$(VENV)/bin/mkdocs build --strict
 	$(VENV)/bin/python -m pytest tests/tooling/manual
 
-# Redraws docs/pictures, from the demo and the tour.
+# Redraws docs/pictures, from two examples and the tour.
 pictures: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet nbclient ipykernel
 	$(VENV)/bin/python manual/pictures.py

@@ -19,7 +19,7 @@ from jaxdeform._ops.resize.api import resize
 from jaxdeform._ops.roi_align.api import roi_align
 from jaxdeform._ops.upsample_nearest.api import upsample_nearest
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "affine_grid",
     "assign",

@@ -1,4 +1,4 @@
-"""Redraws the manual's pictures, by running the demo and the tour. Run it with `make pictures`."""
+"""Redraws the manual's pictures, by running two examples and the tour: `make pictures`."""
 
 import base64
 import io
@@ -21,10 +21,10 @@ def save(picture: Image.Image, name: str) -> None:
     picture.convert("RGB").quantize(kmeans=1).save(PICTURES / f"{name}.png", optimize=True)
 
 
-def demo() -> None:
-    path = PICTURES / "digits.png"
-    subprocess.run([sys.executable, ROOT / "examples" / "digits.py", "--picture", path], check=True)
-    save(Image.open(path), path.stem)
+def example(name: str) -> None:
+    path, program = PICTURES / f"{name}.png", ROOT / "examples" / f"{name}.py"
+    subprocess.run([sys.executable, program, "--picture", path], check=True)
+    save(Image.open(path), name)
 
 
 def tour() -> None:
@@ -40,5 +40,6 @@ def tour() -> None:
 
 
 if __name__ == "__main__":
-    demo()
+    example("digits")
+    example("register")
     tour()

@@ -12,7 +12,7 @@ from tests.support.harness import ON_GPU
 NOTEBOOKS = sorted(HERE.glob("*.ipynb"))
 # What overrides a notebook's parameters, what it must print, and how many pictures it draws.
 SMALL = {
-    "1_tour": ("", r"found \(dy, dx\) = \(1\.50, -2\.25\)", 11),
+    "1_tour": ("", r"found \(dy, dx\) = \(1\.50, -2\.25\)", 15),
     "2_training": ("STEPS = 150", r"true motion: 0\.[2-9]", 2),
     "3_porting": ("SIZE, STEPS = 64, 3", r"(?s)(largest difference from torch.*){3}", 2),
     "4_benchmark": (
