@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from jaxdeform._boxes import overlap_above
 from jaxdeform._mosaic import grid, memory, registers, warp
+from jaxdeform._mosaic.buffers import own_buffers
 from jaxdeform._mosaic.loops import loop, while_any
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP
@@ -57,7 +58,7 @@ def nms(
         standing = jnp.where((word < first) | (found < max_outputs), standing, 0)
         overlaps = _overlaps(route, boxes, classes, threshold, standing, first[None])
         dropped = ((overlaps != 0) & (word < first)[..., None]).any(1).astype(jnp.int32)
-        kept = _decide(route, overlaps, dropped, standing, first[None])
+        kept = own_buffers(_decide(route, overlaps, dropped, standing, first[None]))
         return lax.dynamic_update_slice_in_dim(standing, kept, first, 1)
 
     real = ~(-1 << jnp.clip(candidates[:, None] - WARP * word, 0, WARP))
