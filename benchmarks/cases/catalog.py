@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from benchmarks.cases import (
     deform_conv,
     depthwise_conv,
+    detector,
     detection,
     first_steps,
     memory_bound,
@@ -46,7 +47,7 @@ EACH_OP: dict[str, dict[str, Any]] = {
 }
 VARIATIONS = {"offsets": stress.OFFSETS, "boxes": stress.BOXES, "batches": stress.BATCHES}
 CASES: dict[str, dict[str, Any]] = {
-    "steps": steps.CASES,
+    "steps": steps.CASES | detector.CASES,
     **EACH_OP,
     "between": memory_bound.BETWEEN,
     "shapes": shapes.CASES,

@@ -22,7 +22,7 @@ from benchmarks.harness.measure import Run, judge, noting_failure
 from benchmarks.harness.records import OURS, Result
 
 LEARNING_RATE = 0.01
-_BURST = 10
+BURST = 10
 # Two sides round differently in every layer, and the samples that this moves across a pixel's edge
 # change their slope. The ops' own cases hold each result to far less.
 _TOLERANCE = 0.1
@@ -70,11 +70,11 @@ class InFlax:
             on_device = jax.device_put(arguments)
             for name, result in results.items():
                 with noting_failure(result):
-                    work = _flax_pass(programs[name].result(), on_device)
+                    work = flax_pass(programs[name].result(), on_device)
                     after[name], passes[name] = jax.device_get(work.launch()), [work]
             timing.fill_in(results, passes)
         before = _flat(jax.tree.leaves(arguments[0]["params"]))
-        _compare({name: _flat(jax.tree.leaves(p)) - before for name, p in after.items()}, results)
+        compare({name: _flat(jax.tree.leaves(p)) - before for name, p in after.items()}, results)
         return results
 
 
@@ -86,37 +86,8 @@ class InTorch:
     deformops: bool = False
 
     def measure(self, run: Run) -> dict[str, Result]:
-        import torch
-
-        loss, parameters = self.loss(run.dtype)
-        # The updates add up in place. Small ones keep the offsets where the other steps have them.
-        optimizer = torch.optim.SGD(parameters.values(), lr=1e-6)
-
-        def step(loss: Callable[[], Any]) -> None:
-            optimizer.zero_grad()
-            loss().backward()
-            optimizer.step()
-
         library = " with deformops" if self.deformops else ""
-        steps = {
-            f"torch{library}": functools.partial(step, loss),
-            f"torch.compile{library}": functools.partial(step, torch.compile(loss)),
-        }
-        with ThreadPoolExecutor(1) as pool:
-            warmed = {name: pool.submit(torch_runtime.warm_up, s) for name, s in steps.items()}
-        results = {name: Result("peer") for name in steps}
-        passes, gradients = {}, {}
-        with run.alone():
-            torch_runtime.best_settings()
-            for name, result in results.items():
-                with noting_failure(result):
-                    warmed[name].result()
-                    steps[name]()
-                    gradients[name] = _flat([p.grad.cpu().numpy() for p in parameters.values()])
-                    passes[name] = [torch_runtime.as_pass(steps[name], _BURST)]
-            timing.fill_in(results, passes)
-        _compare(gradients, results)
-        return results
+        return measure_in_torch(run, library, *self.loss(run.dtype), _flat)
 
     def loss(self, dtype: str) -> tuple[Callable[[], Any], dict[str, Any]]:
         """The loss as a function, and the tensors that it trains, by Flax's path."""
@@ -142,6 +113,46 @@ class InTorch:
         return loss, {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
 
 
+def measure_in_torch(
+    run: Run,
+    library: str,
+    loss: Callable[[], Any],
+    parameters: dict[str, Any],
+    summary: Callable[[Sequence[Any]], np.ndarray],
+) -> dict[str, Result]:
+    """`summary` gives what is compared, from the gradients."""
+    import torch
+
+    # The updates add up in place. A rate of 0 does the same work, and leaves the weights alone.
+    optimizer = torch.optim.SGD(parameters.values(), lr=0.0)
+
+    def step(loss: Callable[[], Any]) -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    steps = {
+        f"torch{library}": functools.partial(step, loss),
+        f"torch.compile{library}": functools.partial(step, torch.compile(loss)),
+    }
+    with ThreadPoolExecutor(1) as pool:
+        warmed = {name: pool.submit(torch_runtime.warm_up, s) for name, s in steps.items()}
+    results = {name: Result("peer") for name in steps}
+    passes, gradients = {}, {}
+    with run.alone():
+        torch_runtime.best_settings()
+        for name, result in results.items():
+            with noting_failure(result):
+                warmed[name].result()
+                torch.manual_seed(0)  # for a loss that draws noise
+                steps[name]()
+                gradients[name] = summary([p.grad.cpu().numpy() for p in parameters.values()])
+                passes[name] = [torch_runtime.as_pass(steps[name], BURST)]
+        timing.fill_in(results, passes)
+    compare(gradients, results)
+    return results
+
+
 def flax_step(model: Any) -> Callable[[Any, Array], Any]:
     """From the variables and a batch, to the new parameters."""
 
@@ -156,10 +167,10 @@ def flax_step(model: Any) -> Callable[[Any, Array], Any]:
     return step
 
 
-def _flax_pass(program: Any, arguments: Any) -> timing.Pass:
+def flax_pass(program: Any, arguments: Any) -> timing.Pass:
     scratch = program.memory_analysis().temp_size_in_bytes
     launch = functools.partial(program, *arguments)
-    return timing.Pass(launch, jax.block_until_ready, lambda: scratch, _BURST)
+    return timing.Pass(launch, jax.block_until_ready, lambda: scratch, BURST)
 
 
 def _autotune(case: depthwise_conv.Case, dtype: str) -> None:
@@ -187,7 +198,7 @@ def _flat(arrays: Sequence[Any]) -> np.ndarray:
     return np.concatenate([array.ravel() for array in arrays])
 
 
-def _compare(updates: dict[str, np.ndarray], results: dict[str, Result]) -> None:
+def compare(updates: dict[str, np.ndarray], results: dict[str, Result]) -> None:
     """Checks each against the first peer that ran. With no such peer, all stay unchecked."""
     reference = next((name for name in updates if name != OURS), None)
     for name, update in updates.items():
