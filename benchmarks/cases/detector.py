@@ -6,6 +6,7 @@ NNX and transformers are optional, so each function imports what it needs.
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -127,6 +128,8 @@ class InTransformers:
     def measure(self, run: Run) -> dict[str, Result]:
         from torch._inductor import config
 
+        # Each of these checks waits for the GPU, and breaks the compiled graph.
+        os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"
         config.fallback_random = True  # so that a compiled step draws the eager one's noise
         model = self.detector.in_transformers()
         loss = self.loss(model, run.dtype)

@@ -66,6 +66,7 @@ def small(labels: tuple[str, ...]) -> Config:
 
 # Settings that transformers can vary, and this model cannot. These are its defaults.
 _FIXED = {
+    "model_type": "rt_detr_v2",
     "activation_function": "silu",
     "batch_norm_eps": 1e-5,
     "decoder_activation_function": "relu",
@@ -78,7 +79,6 @@ _FIXED = {
     "hidden_act": "relu",
     "layer_norm_eps": 1e-5,
     "learn_initial_query": False,
-    "model_type": "rt_detr_v2",
     "normalize_before": False,
     "positional_encoding_temperature": 10000,
 }

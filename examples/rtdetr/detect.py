@@ -17,7 +17,7 @@ def draw(image: Image.Image, found: Detections, names: tuple[str, ...]) -> Image
     side = max(*image.size, 384)
     picture = ImageOps.contain(image.convert("RGB"), (side, side))
     pen, font = ImageDraw.Draw(picture), max(16, side // 48)
-    for score, label, corners in zip(*found, strict=True):
+    for score, label, corners in reversed(list(zip(*found, strict=True))):  # the best on top
         colour = ImageColor.getrgb(f"hsv({137 * int(label) % 360}, 90%, 65%)")
         box = (corners.clip(0, 1) * np.tile(picture.size, 2)).tolist()
         pen.rectangle(box, outline=colour, width=font // 8)
@@ -32,8 +32,8 @@ def main(command: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     parser.add_argument("image", type=Path)
     options.add_weights(parser)
-    parser.add_argument("--threshold", type=float, default=0.5, help="the least score, 0.5")
-    parser.add_argument("--picture", type=Path, default="detections.png", help="detections.png")
+    parser.add_argument("--threshold", type=float, default=0.5, help="the least score to draw")
+    parser.add_argument("--picture", type=Path, default="detections.png", help="where to draw")
     arguments = parser.parse_args(command)
 
     with options.errors_in_one_line():

@@ -46,7 +46,7 @@ class RTDetr(nnx.Module):
         self.label_embed = label_embed(config, rngs)
 
     def __call__(self, images: Array, copies: Copies | None = None) -> Outputs:
-        """Takes RGB images from 0 to 255, `(batch, height, width, 3)`. Sides are multiples of 32."""
+        """Takes RGB from 0 to 255, `(batch, height, width, 3)`, with sides that 32 divides."""
         maps = self.encoder(self.backbone(images / 255))
         maps = [project(x) for project, x in zip(self.to_memory, maps, strict=True)]
         levels = tuple(x.shape[1:3] for x in maps)

@@ -31,9 +31,11 @@ def recipe(steps: int, rate: float, backbone_share: float) -> optax.GradientTran
         return jax.tree.map_with_path(lambda path, _: path[0].key == "backbone", params)
 
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps)
-    adamw = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(schedule, weight_decay=1e-4))
-    # On one flat vector, the update is a few kernels to compile in place of hundreds.
-    return optax.chain(optax.flatten(adamw), optax.masked(optax.scale(backbone_share), in_backbone))
+    return optax.chain(
+        optax.clip_by_global_norm(0.1),
+        optax.adamw(schedule, weight_decay=1e-4),
+        optax.masked(optax.scale(backbone_share), in_backbone),
+    )
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -52,17 +54,17 @@ def parse(command: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     add, count = parser.add_argument, options.count
     add("--data", type=Path, help="has SPLIT/ and annotations/instances_SPLIT.json for each split")
-    add("--splits", nargs=2, default=["train", "val"], metavar="SPLIT", help="train and val")
+    add("--splits", nargs=2, default=["train", "val"], metavar="SPLIT", help="by default train val")
     weights = options.add_weights(parser)
     weights.add_argument("--small", action="store_true", help="a small model with random weights")
-    add("--out", type=Path, help="for the checkpoints; runs/ and the data set's name")
-    add("--steps", type=count, default=2500, help="%(default)s")
-    add("--batch", type=count, default=8, help="%(default)s")
+    add("--out", type=Path, help="for the checkpoints; runs/DATA by default")
+    add("--steps", type=count, default=2500, help="%(default)s by default")
+    add("--batch", type=count, default=8, help="%(default)s by default")
     add("--rate", type=options.positive, help="the peak learning rate: 1e-4, or 2e-3 with --small")
     add("--size", type=count, help="the side that images are stretched to, a multiple of 32")
     add("--queries", type=count, help="the most objects that the model can find in an image")
-    add("--bfloat16", action="store_true", help="compute in it, and keep the weights in float32")
-    add("--save-every", type=count, default=500, metavar="STEPS", help="%(default)s")
+    add("--bfloat16", action="store_true", help="compute in bfloat16, which suits a GPU")
+    add("--save-every", type=count, default=500, metavar="STEPS", help="%(default)s by default")
     arguments = parser.parse_args(command)
     chosen = arguments.hub or arguments.folder or arguments.run
     arguments.small |= not (arguments.data or chosen)

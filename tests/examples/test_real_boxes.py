@@ -59,3 +59,11 @@ def test_nms_keeps_what_torchvisions_does(found, threshold):
     for image in range(2):
         want = torchvision.ops.batched_nms(*(torch.tensor(x[image]) for x in arrays), threshold)
         assert indices[image, valid[image]].tolist() == want.tolist() and 0 < len(want) < 100
+
+
+def test_another_kind_of_model_on_the_hub_is_refused():
+    require_model(NAME)
+    from examples.rtdetr.pretrained import from_hub
+
+    with pytest.raises(ValueError, match="model_type='detr', but only 'rt_detr_v2'"):
+        from_hub(NAME)
