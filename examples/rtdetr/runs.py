@@ -49,7 +49,7 @@ class Run:
 
     def fill(self, name: str, target: RTDetr | nnx.Optimizer) -> None:
         """Restores to this machine's first device, whichever device the run was on."""
-        here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        here = jax.device_put(0, jax.devices()[0]).sharding
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), nnx.state(target)
         )

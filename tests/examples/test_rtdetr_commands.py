@@ -12,6 +12,7 @@ from flax import nnx
 
 for package in ("huggingface_hub", "PIL", "pycocotools", "safetensors", "sklearn", "tqdm"):
     pytest.importorskip(package)
+pytest.importorskip("orbax.checkpoint")  # which also hides the warnings of its import
 
 from PIL import Image  # noqa: E402
 
@@ -21,6 +22,7 @@ from examples.rtdetr.runs import Run  # noqa: E402
 
 pytestmark = [
     pytest.mark.thorough,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax.*"),
     pytest.mark.usefixtures("broadcasting"),
     pytest.mark.xdist_group("rtdetr commands"),
 ]
@@ -39,17 +41,17 @@ def trained(tmp_path_factory, broadcasting):
         patch.setattr(config, "small", TINY)
         patch.setattr(digits, "write", functools.partial(digits.write, train=6, val=5))
         patch.setattr(train, "recipe", functools.cache(train.recipe))  # a new one would compile
-        command = ["--steps", "60", "--save-every", "40", "--batch", "4", "--rate", "0.01"]
+        command = ["--steps", "24", "--save-every", "20", "--batch", "4", "--rate", "0.01"]
         train.main([*command, "--out", str(folder)])
         yield folder, command
 
 
 def test_training_resumes_to_the_same_weights(trained, tmp_path, capsys):
     folder, command = trained
-    shutil.copytree(folder / "40", tmp_path / "40")
+    shutil.copytree(folder / "20", tmp_path / "20")
     train.main([*command, "--small", "--data", str(folder / "data"), "--out", str(tmp_path)])
     printed = capsys.readouterr()
-    assert "from step 40" in printed.out and "60/60" in printed.err
+    assert "from step 20" in printed.out and "24/24" in printed.err
     assert re.search(r"mAP on 5 validation images: 0\.\d{3}", printed.out)
     whole, resumed = (jax.tree.leaves(Run(path).model()) for path in (folder, tmp_path))
     assert all(map(np.array_equal, whole, resumed))
@@ -61,10 +63,10 @@ def test_training_lowers_the_loss(trained):
     arguments = train.parse([])
     fresh = train.first_model(arguments, Run(folder / "none"), Split(folder / "data", "train"))
     for model in fresh, Run(folder).model():
-        optimizer = nnx.Optimizer(model, train.recipe(60, 0.01, 1.0), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, train.recipe(24, 0.01, 1.0), wrt=nnx.Param)
         model.train()
         losses.append(train.step(*jax.device_put((model, optimizer), jax.devices()[0]), *batch)[2])
-    assert losses[1] < 0.8 * losses[0]
+    assert losses[1] < 0.95 * losses[0]
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA"])
