@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from benchmarks.cases import (
     deform_conv,
     depthwise_conv,
-    detector,
     detection,
+    detector,
     first_steps,
     memory_bound,
     resampling,

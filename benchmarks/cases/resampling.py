@@ -118,7 +118,7 @@ RESIZE = {
     "masks": Resize((1, 256, 256, 100), (1024, 1024)),
 }
 SPLINES = {
-    f"{name}-{kind}": Spline(shape, *options)
-    for kind, options in {"linear": (1,), "cubic": (3,), "filtered": (3, True)}.items()
+    f"{name}-{kind}": Spline(shape, order, prefilter=kind == "filtered")
+    for kind, order in {"linear": 1, "cubic": 3, "filtered": 3}.items()
     for name, shape in {"plane": (2048, 2048), "scan": (160, 192, 224)}.items()
 }

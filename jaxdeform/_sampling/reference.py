@@ -34,8 +34,7 @@ def sample(
     Returns:
       `(queries, groups, points, depth)`.
     """
-    arrays = [array for array in (x, coordinates, weights) if array is not None]
-    dtype = jnp.float64 if any(a.dtype == jnp.float64 for a in arrays) else jnp.float32
+    dtype = _wide_dtype(x, coordinates, weights)
     # Widened before the gather, so that its transpose sums in float32.
     x, coordinates = x.astype(dtype), coordinates.astype(dtype)
     query = lax.broadcast_in_dim(chunk.numbers, coordinates.shape[:3], (0,))
@@ -60,7 +59,7 @@ def sample_by_rows(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array)
 
     A query's corners are a row of an array, which grows axis by axis.
     """
-    dtype = jnp.result_type(x, coordinates, jnp.float32)
+    dtype = _wide_dtype(x, coordinates)
     coordinates = coordinates.reshape(-1, sampler.rank).astype(dtype)
     stencil = locate(sampler, chunk.numbers, chunk.numbers, coordinates)
 
@@ -110,6 +109,11 @@ def sum_points(samples: Array) -> Array:
     return total(jnp.unstack(samples, axis=2)) if few else samples.sum(2)
 
 
+def _wide_dtype(*arrays: Array | None) -> Any:
+    is_double = any(array is not None and array.dtype == jnp.float64 for array in arrays)
+    return jnp.float64 if is_double else jnp.float32
+
+
 def _read(x: Array, pixel: Array, group: Array | int) -> Array:
     return x.at[pixel, group].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -135,13 +139,13 @@ def values(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array) -> Arra
 
     XLA makes all of this into one loop over the output, with little or no scratch.
     """
-    dtype = jnp.result_type(x, coordinates, jnp.float32)
+    dtype = _wide_dtype(x, coordinates)
     coordinates = coordinates.reshape(-1, sampler.rank).astype(dtype)
     stencil = sampler.locate(chunk.numbers, chunk.numbers, jnp.unstack(coordinates, axis=-1))
     y: Any = stencil.filling(sampler.fill)[:, None] if sampler.fill else 0
     for (pixel, inside), coefficient in zip(stencil.pixels(), stencil.coefficients(), strict=True):
         row = x[:, 0].at[pixel].get(mode="clip", wrap_negative_indices=False)
-        y += jnp.where(inside[:, None], row, 0) * coefficient[:, None]
+        y += jnp.where(inside[:, None], row.astype(dtype), 0) * coefficient[:, None]
     return y
 
 

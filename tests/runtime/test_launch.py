@@ -11,16 +11,19 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import jaxdeform as jd
+from jaxdeform._examples import EXAMPLES
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.chunks import in_chunks
 from jaxdeform._runtime.device import V100
 from jaxdeform._runtime.op import Kernels
+from tests.conformance import ON_XLA_ALONE, name_of
 from tests.support.geometry import Conv
 from tests.support.harness import (
     bf16,
     check,
     f32,
     kernels_in,
+    lowered_for_cpu,
     lowered_for_cuda,
     needs_gpu,
 )
@@ -108,6 +111,14 @@ def test_without_jit_and_with_strict_promotion():
     with jax.disable_jit(), jax.numpy_dtype_promotion("strict"):
         y, pullback = jax.vjp(lambda x: jd.grid_sample(x, grid), x)
         assert pullback(np.ones(y.shape, y.dtype))[0].ravel().tolist() == [0.25] * 4
+
+
+@pytest.mark.parametrize("example", [*EXAMPLES, *ON_XLA_ALONE], ids=name_of)
+def test_every_op_takes_strict_promotion(example):
+    with jax.numpy_dtype_promotion("strict"):
+        assert "bf16" in lowered_for_cpu(
+            functools.partial(example), example.arrays((2,), "bfloat16")
+        )
 
 
 def test_a_batch_too_large_to_index_goes_in_chunks(kernels, batches):

@@ -98,7 +98,7 @@ def _search(cost: Array, matching: _Matching, start: Array) -> _Search:
         open_ = jnp.where(search.visited, jnp.inf, distances)
         distance = open_.min()
         # A free sink wins a tie. Otherwise, among equal costs, a search visits every taken one.
-        sink = lax.argmax(jnp.where(open_ == distance, 1 + free, 0), 0, jnp.int32)
+        sink = lax.argmax(jnp.where(open_ == distance, 1 + free.astype(jnp.int32), 0), 0, jnp.int32)
         return _Search(
             distances,
             jnp.where(shorter, source, search.parents),
