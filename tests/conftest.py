@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 
@@ -26,6 +27,7 @@ from jaxdeform._runtime.op import Kernels
 from tests.support import interpreter, routes
 from tests.support.harness import ON_GPU
 
+gc.set_threshold(50_000)  # tracing makes objects so fast that Python would collect all the time
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 if not ON_GPU:

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import export
 
 import jaxdeform as jd
+from jaxdeform._examples import EXAMPLES
 from tests.conformance import every_op, name_of
 from tests.support.harness import assert_close, normal, thorough
 
@@ -88,7 +89,13 @@ def assert_works_for_any_image(function):
     assert_close(exported_for_any_image(function).call(x), jax.jit(function)(x), 1e-5)
 
 
-@every_op
+# Not the variants, whose options `ON_AN_IMAGE` has no place for.
+each_op_once = pytest.mark.parametrize(
+    "example", [e if name_of(e) != "roi_align" else thorough(e) for e in EXAMPLES], ids=name_of
+)
+
+
+@each_op_once
 @pytest.mark.parametrize("implementation", [None, thorough("xla")])
 def test_symbolic_sizes(example, implementation):
     assert_works_for_any_image(
@@ -97,7 +104,7 @@ def test_symbolic_sizes(example, implementation):
 
 
 @pytest.mark.thorough
-@every_op
+@each_op_once
 def test_gradients_at_symbolic_sizes(example):
     function = ON_AN_IMAGE[name_of(example)]
     assert_works_for_any_image(jax.grad(lambda x: jnp.sin(jax.tree.leaves(function(x))[0]).sum()))
