@@ -5,7 +5,7 @@ They run in NumPy, which needs no compiler. Memory that nobody wrote is NaN.
 
 import jax
 
-from jaxdeform._mosaic import grid, memory, mma, registers, shared_memory, tma, warp, wgmma
+from jaxdeform._mosaic import compat, grid, memory, mma, registers, shared_memory, tma, warp, wgmma
 from jaxdeform._runtime import lowering
 from tests.support.interpreter import arithmetic, fragments, hopper, lockstep, shared
 
@@ -15,6 +15,7 @@ def install(monkeypatch):
         for function in functions:
             monkeypatch.setattr(module, function.__name__, function)
     monkeypatch.setattr(lowering, "has_kernels", lambda platform: True)
+    monkeypatch.setattr(compat, "OLDEST_CAPABILITY", (7, 5))  # no Mosaic runs, so any JAX will do
 
 
 def kernel(body, name, types, blocks, warpgroups, scratch):
