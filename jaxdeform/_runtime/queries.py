@@ -23,7 +23,7 @@ from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 # fastest with no loop, so it gets one only where memory calls for it.
 _CPU_SCRATCH = 2**24
 _ACCELERATOR_SCRATCH = 3 * 2**29
-# With no derivative, a CPU is fastest with no loop too, since XLA then spreads it over the cores.
+# With no derivative, a CPU is fastest with no loop too. It gets one only past this much scratch.
 _CPU_VALUES_SCRATCH = 2**27
 # Each chunk reads the parameters and adds to their gradient, so it is several times their size.
 _SCRATCH_A_PARAMETER = 8
@@ -90,6 +90,29 @@ class Queries(NamedTuple):
         rows = lax.map(lambda step: on_chunk(*step), (firsts, jax.tree.map(split, self.own)))
         return rows.ravel()[: math.prod(self.shape)].reshape(self.shape)
 
+    def in_place(self, size: int) -> Array:
+        """Like `in_chunks` on a CPU, but it copies no whole array, and its gradient would be slow.
+
+        The last chunk may overlap the one before.
+        """
+        # With no axes of one, for which XLA would copy the loop's arrays into other layouts.
+        own = jax.tree.map(jnp.squeeze, self.own)
+        empty = jnp.zeros_like(self.at_once()).reshape(self.length, -1).squeeze()
+
+        def on_chunk(step: Array, output: Array) -> Array:
+            first = jnp.minimum(step * size, self.length - size)
+
+            def piece(array: Array, like: Array) -> Array:
+                return lax.dynamic_slice_in_dim(array, first, size).reshape(size, *like.shape[1:])
+
+            chunk = Chunk(first + lax.iota(jnp.int32, size), on_cpu=True)
+            rows = self.rows(self.shared, jax.tree.map(piece, own, self.own), chunk)
+            rows = rows.reshape(size, *output.shape[1:])
+            return lax.dynamic_update_slice_in_dim(output, rows, first, 0)
+
+        chunks = jnp.int32(cdiv(self.length, size))
+        return lax.fori_loop(jnp.int32(0), chunks, on_chunk, empty).reshape(self.shape)
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -125,10 +148,11 @@ class QueryOp(Op):
         if _are_symbolic(operands):
             return whole(*operands)
         batch = _Batch(self, self.queries, batch_axes, operands)
-        cpu = batch.within(_CPU_SCRATCH, batch.sizes.scratch.cpu, 0, True)
+        scratch, copies = batch.sizes.scratch, batch.sizes.copies
+        cpu = batch.in_chunks(batch.chunk_size(_CPU_SCRATCH, scratch.cpu), True)
         cpu = batch.in_chunks(form.queries, form.on_cpu) if form else cpu
-        query_bytes, copies = batch.sizes.scratch.accelerator, batch.sizes.copies
-        elsewhere = batch.within(_ACCELERATOR_SCRATCH, query_bytes, copies, False)
+        size = batch.chunk_size(_ACCELERATOR_SCRATCH, scratch.accelerator, copies)
+        elsewhere = batch.in_chunks(size, False)
         if not cpu and not elsewhere:
             return whole(*operands)
         branches = {"cpu": cpu or whole, "default": elsewhere or whole}
@@ -138,13 +162,16 @@ class QueryOp(Op):
         self, queries: Callable[..., Queries], batch_axes: int, *operands: Array
     ) -> list[Array]:
         """`values_on_cpu`, for an op that has other `Queries` for that."""
-        loop = None
+        size = None
         if not _are_symbolic(operands):
             batch = _Batch(self, queries, batch_axes, operands)
-            query_bytes, copies = batch.sizes.scratch.cpu, batch.sizes.copies
-            loop = batch.within(_CPU_VALUES_SCRATCH, query_bytes, copies, True)
-        whole = self.over_batch(lambda *one: [queries(*one).at_once()], batch_axes)
-        return (loop or whole)(*operands)
+            if batch.chunk_size(_CPU_VALUES_SCRATCH, batch.sizes.scratch.cpu):
+                size = batch.chunk_size(_CPU_SCRATCH, batch.sizes.scratch.cpu)
+
+        def values(*one: Array) -> list[Array]:
+            return [queries(*one).in_place(size) if size else queries(*one).at_once()]
+
+        return self.over_batch(values, batch_axes)(*operands)
 
 
 class _Batch:
@@ -158,19 +185,18 @@ class _Batch:
         self._parameters = sum(operands[i].size * operands[i].dtype.itemsize for i in op.parameters)
         self.sizes = jax.eval_shape(self._over(lambda *one: _Sizes.of(queries(*one))), *operands)
 
-    def in_chunks(self, size: int, on_cpu: bool) -> Callable[..., Any]:
+    def in_chunks(self, size: int | None, on_cpu: bool) -> Callable[..., Any] | None:
+        if size is None:
+            return None
         return self._over(lambda *one: [self._queries(*one).in_chunks(size, on_cpu)])
 
-    def within(
-        self, most: int, query_bytes: int, copies: int, on_cpu: bool
-    ) -> Callable[..., Any] | None:
+    def chunk_size(self, most: int, query_bytes: int, copies: int = 0) -> int | None:
         """None, unless a loop takes less scratch than doing all at once."""
         length = self.sizes.length
         if self._examples * (length * query_bytes - copies) <= most or length == 1:
             return None
         room = max(most, _SCRATCH_A_PARAMETER * self._parameters)
-        fitting = max(room // (self._examples * query_bytes), 1)
-        return self.in_chunks(_chunk_size(length, fitting), on_cpu)
+        return _chunk_size(length, max(room // (self._examples * query_bytes), 1))
 
 
 def _are_symbolic(arrays: Sequence[Array]) -> bool:

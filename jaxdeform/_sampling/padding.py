@@ -10,6 +10,7 @@ from jax.core import max_dim
 
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.sampler import Axis, Sampler
+from jaxdeform._shapes.forms import exceeds
 from jaxdeform._shapes.indexing import Shape
 
 PaddingMode = Literal["zeros", "border", "reflection", "wrap"]
@@ -35,9 +36,9 @@ class PaddedSampler(Sampler):
 
     def fold(self, index: Array, size: Any) -> Array:
         if self.padding_mode == "wrap":
-            return modulo(index, size)
+            return self._wrapped(index, size)
         if self.padding_mode == "reflection":
-            index = modulo(index, self.period(size))
+            index = self._wrapped(index, self.period(size))
             index = jnp.where(index < size, index, self._mirror(size) - index)
         return jnp.clip(index, 0, size - 1)
 
@@ -73,6 +74,13 @@ class PaddedSampler(Sampler):
 
     def period(self, size: Any) -> Any:
         return 2 * max_dim(size - self.align_corners, 1)
+
+    def _wrapped(self, index: Array, period: Any) -> Array:
+        """`modulo` for `fold`. A long period needs no division, since the index is near it."""
+        if not exceeds(period, self.span):
+            return modulo(index, period)
+        index = jnp.where(index < 0, index + period, index)
+        return jnp.where(index < period, index, index - period)
 
     def _mirror(self, size: Any) -> Any:
         """A position past the image and its reflection add up to this."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -142,14 +143,20 @@ def values(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array) -> Arra
     dtype = _wide_dtype(x, coordinates)
     coordinates = coordinates.reshape(-1, sampler.rank).astype(dtype)
     stencil = sampler.locate(chunk.numbers, chunk.numbers, jnp.unstack(coordinates, axis=-1))
-    y: Any = stencil.filling(sampler.fill)[:, None] if sampler.fill else 0
-    for (pixel, inside), coefficient in zip(stencil.pixels(), stencil.coefficients(), strict=True):
-        row = x[:, 0].at[pixel].get(mode="clip", wrap_negative_indices=False)
-        y += jnp.where(inside[:, None], row.astype(dtype), 0) * coefficient[:, None]
-    return y
+    rows = []
+    for pixel, inside in stencil.pixels():
+        row = x[:, 0].at[pixel].get(mode="clip", wrap_negative_indices=False).astype(dtype)
+        rows.append(row if sampler.folds else jnp.where(inside[:, None], row, 0))
+    # Axis by axis: with a coefficient for each corner, XLA would store the fractions.
+    for axis in reversed(stencil.axes):
+        weights = sampler.interpolation.weights(axis.fraction[:, None])
+        lines = (rows[first : first + sampler.span] for first in range(0, len(rows), sampler.span))
+        rows = [total(map(operator.mul, line, weights)) for line in lines]
+    (y,) = rows
+    return y + stencil.filling(sampler.fill)[:, None] if sampler.fill else y
 
 
 def values_scratch(sampler: Sampler) -> Scratch:
-    """For one query of `values`. XLA may store an index and a weight for each step of each axis."""
-    size = 2 * 4 * sampler.rank * (sampler.span - 1)
+    """For one query of `values`. Past four corners, XLA may store each step's index and weight."""
+    size = 2 * 4 * sampler.rank * (sampler.span - 1) if len(sampler.corners) > 4 else 0
     return Scratch(size, size)

@@ -47,9 +47,25 @@ def test_taps_that_miss_the_image_cost_nothing(op):
     assert scratch(padding=4000, kernel_dilation=2000, strides=2000) < 2 * usual
 
 
-@pytest.mark.parametrize("options", [{}, {"align_corners": True}, {"padding_mode": "border"}])
-def test_pasting_masks_takes_less_scratch_than_its_result(options):
+def scratch_of_pasting(**options):
+    """As a multiple of the result."""
     masks, grids = (jax.ShapeDtypeStruct(s, "f4") for s in [(100, 28, 28, 1), (100, 800, 1344, 2)])
     paste = jax.jit(lambda masks, grids: jd.grid_sample(masks, grids, **options))
     memory = paste.lower(masks, grids).compile().memory_analysis()
+    return memory.temp_size_in_bytes / memory.output_size_in_bytes
+
+
+@pytest.mark.parametrize("options", [{}, {"align_corners": True}, {"padding_mode": "border"}])
+def test_pasting_masks_takes_less_scratch_than_its_result(options):
+    assert scratch_of_pasting(**options) < 1
+
+
+def test_bicubic_pasting_takes_one_copy_of_its_result_and_a_chunk():
+    assert scratch_of_pasting(mode="bicubic") < 1.1
+
+
+def test_map_coordinates_copies_no_coordinates():
+    x, coordinates = (jax.ShapeDtypeStruct(s, "f4") for s in [(700, 900), (2, 700, 900)])
+    read = jax.jit(lambda x, c: jd.ndimage.map_coordinates(x, c, order=1, mode="mirror"))
+    memory = read.lower(x, coordinates).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.output_size_in_bytes

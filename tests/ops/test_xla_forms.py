@@ -104,9 +104,11 @@ def test_a_cpu_gives_the_same_values_with_no_derivative(mode, padding_mode):
     np.testing.assert_allclose(warp(), warp(implementation="xla"), atol=1e-5)
 
 
-def test_a_cpu_takes_wide_stencils_in_chunks_with_no_derivative_too(monkeypatch, retrace):
-    monkeypatch.setattr(queries, "_CPU_VALUES_SCRATCH", 1000)
-    arrays = normal(0, (1, 7, 9, 2), bf16), normal(1, (3, 7, 9, 2))
+@pytest.mark.parametrize("image", [(7, 9), (1, 59)])  # whose chunks divide it, or overlap
+def test_a_cpu_takes_chunks_with_no_derivative_too(image, monkeypatch, retrace):
+    for bound in "_CPU_VALUES_SCRATCH", "_CPU_SCRATCH":
+        monkeypatch.setattr(queries, bound, 1100)
+    arrays = normal(0, (1, *image, 2), bf16), normal(1, (3, *image, 2))
     warp = functools.partial(jd.warp, mode="bicubic")
     assert "while" in jax.jit(warp).lower(*arrays).as_text()
     assert_close(warp(*arrays), warp(*arrays, implementation="xla"), 1e-3)

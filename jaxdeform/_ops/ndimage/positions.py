@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -85,9 +85,9 @@ class SplineSampler(PaddedSampler):
     def _nearest(self, position: Axis) -> Array:
         """SciPy reflects a position first, and then rounds halves up."""
         low, fraction, _, size = position
-        upright: Any = True
-        if self.padding_mode == "reflection":
-            turned_early = (low < 0).astype(low.dtype) * self.align_corners
-            upright = modulo(low, self.period(size)) < size - turned_early
-        low = jnp.where((fraction > 0.5) | ((fraction == 0.5) & upright), low + 1, low)
-        return low if self.padding_mode == "zeros" else self.fold(low, size)
+        if self.padding_mode != "reflection":
+            return jnp.where(fraction >= 0.5, low + 1, low)
+        turned_early = (low < 0).astype(low.dtype) * self.align_corners
+        low = modulo(low, self.period(size))
+        up = (fraction > 0.5) | ((fraction == 0.5) & (low < size - turned_early))
+        return self.fold(jnp.where(up, low + 1, low), size)

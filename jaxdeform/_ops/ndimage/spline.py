@@ -33,7 +33,9 @@ def map_coordinates(
 ) -> Array:
     rank, margin = x.ndim, _FLAT_MARGIN * (filtered and mode in ("nearest", "grid-constant"))
     x = replicated(x)
-    axes = list(jnp.broadcast_arrays(*(widen(_as_float(axis)) for axis in coordinates)))
+    axes = list(jnp.broadcast_arrays(*(widen(_as_float(replicated(c))) for c in coordinates)))
+    # Flat before they are stacked, so that XLA can read each axis where it lies.
+    shape, axes = axes[0].shape, [axis.ravel() for axis in axes]
     outside = None
     if mode == "constant":
         pairs = zip(axes, x.shape, strict=True)
@@ -58,7 +60,7 @@ def map_coordinates(
         if mode == "grid-constant" and cval is not None:
             y = add_fill(sampler, y, grid, fills, 0)
         y, fill = _from_channels(widen(y)), _from_channels(fills)
-    return _as_dtype(y if outside is None else jnp.where(outside, fill, y), x.dtype)
+    return _as_dtype(y if outside is None else jnp.where(outside, fill, y), x.dtype).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
