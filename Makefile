@@ -54,9 +54,9 @@ docs: $(VENV)/installed
 	$(VENV)/bin/mkdocs build --strict
 	$(VENV)/bin/python -m pytest tests/tooling/manual
 
-# Redraws docs/pictures, from two examples and the tour.
+# Redraws docs/pictures, from three examples and the tour.
 pictures: $(VENV)/installed
-	$(VENV)/bin/pip install --quiet nbclient ipykernel
+	$(VENV)/bin/pip install --quiet --editable '.[detector]' nbclient ipykernel
 	$(VENV)/bin/python manual/pictures.py
 
 demo: $(VENV)/installed

@@ -1,4 +1,4 @@
-"""Redraws the manual's pictures, by running two examples and the tour: `make pictures`."""
+"""Redraws the manual's pictures, by running three examples and the tour: `make pictures`."""
 
 import base64
 import io
@@ -7,6 +7,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import tempfile
 
 import nbclient
 import nbformat
@@ -27,6 +28,19 @@ def example(name: str) -> None:
     save(Image.open(path), name)
 
 
+def detector() -> None:
+    """After the default training run, which takes minutes."""
+
+    def run(command: str, *options: str) -> None:
+        module = f"examples.rtdetr.{command}"
+        subprocess.run([sys.executable, "-m", module, *options], check=True, cwd=ROOT)
+
+    with tempfile.TemporaryDirectory() as folder:
+        run("train", "--out", folder)
+        run("detect", f"{folder}/data/val/2.png", "--run", folder, "--picture", f"{folder}/out.png")
+        save(Image.open(f"{folder}/out.png"), "detector")
+
+
 def tour() -> None:
     """A page asks for a picture by the first name in the heading of its section of the tour."""
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
@@ -42,4 +56,5 @@ def tour() -> None:
 if __name__ == "__main__":
     example("digits")
     example("register")
+    detector()
     tour()

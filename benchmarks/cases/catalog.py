@@ -110,6 +110,7 @@ ODD_SHAPES = Group(
 )
 STEPS = [
     *(Task("steps", case, "bfloat16") for case in steps.CASES if case != "detr-6-layers: torch"),
+    *(Task("steps", case, "bfloat16") for case in detector.CASES),
     *(Task("steps", case, "float32") for case in steps.CASES if case.startswith("resnet")),
 ]
 ON_CPU = [
@@ -130,24 +131,6 @@ ON_CPU = [
 ]
 
 
-def tasks_of(groups: Iterable[Group], dtypes: Iterable[str] = ("bfloat16",)) -> list[Task]:
-    return [task for dtype in dtypes for group in groups for task in group.tasks(dtype)]
-
-
-# Each task, and whether it has peers. Steps take longest to compile, so they start early: first
-# Flax's, and later torch's, since the GPU's memory does not hold both. The rest are in order of
-# importance, for a run that is cut short.
-_FLAX_STEPS = [task for task in STEPS if isinstance(steps.CASES[task.case], steps.InFlax)]
-PUBLISHED: dict[Task, bool] = {
-    **dict.fromkeys([*_FLAX_STEPS, *tasks_of(HEADLINE), *STEPS], True),
-    **dict.fromkeys(tasks_of(HEADLINE, ["float32"]) + tasks_of(MEMORY_BOUND), True),
-    **dict.fromkeys(tasks_of(RESAMPLING, DTYPES) + tasks_of(DETECTION, ["float32"]), True),
-    **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS, ROUTES]), False),
-    **dict.fromkeys(tasks_of(MEMORY_BOUND, ["float32"]) + tasks_of([BETWEEN, ODD_SHAPES]), True),
-    **dict.fromkeys(tasks_of(AS_A_T4, DTYPES) + tasks_of([FIRST_STEPS]), False),
-}
-
-
 def stem(case: str) -> str:
     """A case's name, without the package that it needs."""
     return case.partition(": ")[0]
@@ -156,6 +139,24 @@ def stem(case: str) -> str:
 def package(case: str) -> str:
     """What a case of peers alone needs, or "" for a case that has ours."""
     return case.partition(": ")[2]
+
+
+def tasks_of(groups: Iterable[Group], dtypes: Iterable[str] = ("bfloat16",)) -> list[Task]:
+    return [task for dtype in dtypes for group in groups for task in group.tasks(dtype)]
+
+
+# Each task, and whether it has peers. Steps take longest to compile, so they start early: first
+# Flax's, and later torch's, since the GPU's memory does not hold both. The rest are in order of
+# importance, for a run that is cut short.
+_FLAX_STEPS = [task for task in STEPS if not package(task.case)]
+PUBLISHED: dict[Task, bool] = {
+    **dict.fromkeys([*_FLAX_STEPS, *tasks_of(HEADLINE), *STEPS], True),
+    **dict.fromkeys(tasks_of(HEADLINE, ["float32"]) + tasks_of(MEMORY_BOUND), True),
+    **dict.fromkeys(tasks_of(RESAMPLING, DTYPES) + tasks_of(DETECTION, ["float32"]), True),
+    **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS, ROUTES]), False),
+    **dict.fromkeys(tasks_of(MEMORY_BOUND, ["float32"]) + tasks_of([BETWEEN, ODD_SHAPES]), True),
+    **dict.fromkeys(tasks_of(AS_A_T4, DTYPES) + tasks_of([FIRST_STEPS]), False),
+}
 
 
 def measure(job: tuple[Task, bool], alone: Alone) -> dict[str, Result]:

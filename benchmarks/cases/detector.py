@@ -5,16 +5,19 @@ NNX and transformers are optional, so each function imports what it needs.
 """
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jaxdeform as jd
 from benchmarks.cases import steps
 from benchmarks.harness import timing, torch_runtime
 from benchmarks.harness.contenders import compiled
@@ -92,14 +95,12 @@ class Detector:
 
 @dataclasses.dataclass
 class InFlax:
-    """Ours, beside the same step with its attention on XLA. Both match with `jd.assign`."""
+    """Ours, beside the same step with its attention and its matching on XLA."""
 
     detector: Detector
 
     def measure(self, run: Run) -> dict[str, Result]:
-        ways: dict[str, Any] = {OURS: run.kernels} | (
-            {"XLA's attention": "xla"} if run.peers else {}
-        )
+        ways: dict[str, Any] = {OURS: run.kernels} | ({"our XLA": "xla"} if run.peers else {})
         programs = {name: flax_step(self.detector, run.dtype, way) for name, way in ways.items()}
         random = np.random.default_rng(0)
         weights = [
@@ -175,7 +176,11 @@ def flax_step(detector: Detector, dtype: str, implementation: Any) -> Any:
         nnx.update(model, jax.tree.map(lambda p, g: p - steps.LEARNING_RATE * g, params, gradients))
         return jax.tree.leaves(model), loss, jax.tree.leaves(gradients)
 
-    return compiled(step, shapes, *detector.batch(), np.int32(0))
+    # The example's loss takes the default, and has no option for it.
+    with mock.patch.object(
+        jd, "assign", functools.partial(jd.assign, implementation=implementation)
+    ):
+        return compiled(step, shapes, *detector.batch(), np.int32(0))
 
 
 def _draw(random: Any, name: str, shape: Sequence[int], inputs: Sequence[int]) -> np.ndarray:

@@ -23,6 +23,7 @@ _MODELS = {
     "resnet-50": "ResNet-50 with DCNv2",
     "detr-6-layers": "Deformable DETR's encoder",
     "convnext-t": "ConvNeXt-T",
+    "rtdetr-v2": "RT-DETRv2",
 }
 
 
@@ -134,9 +135,11 @@ def both_clocks(records: Records, tasks: Iterable[Task]) -> str:
 
 
 def steps(records: Records) -> str:
-    """Wall-clock milliseconds: ours, and the best of each framework."""
+    """Wall-clock milliseconds of the measured steps: ours, and the best of each framework."""
     rows = [["training step", "dtype", OURS, "Flax on XLA alone", "PyTorch"]]
-    for task in (task for task in catalog.STEPS if not catalog.package(task.case)):
+    for task in (
+        task for task in catalog.STEPS if task in records and not catalog.package(task.case)
+    ):
         results = _step_results(records, task)
         times = {name: r.wall_us[0] / 1000 for name, r in results.items() if r.wall_us}
         ours = times.pop(OURS, None)
