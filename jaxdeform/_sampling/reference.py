@@ -157,6 +157,7 @@ def values(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array) -> Arra
 
 
 def values_scratch(sampler: Sampler) -> Scratch:
-    """For one query of `values`. Past four corners, XLA may store each step's index and weight."""
-    size = 2 * 4 * sampler.rank * (sampler.span - 1) if len(sampler.corners) > 4 else 0
+    """For one query of `values`. XLA may store each step's index and weight, but for linear
+    samples it stores too little to be worth a loop."""
+    size = 2 * 4 * sampler.rank * (sampler.span - 1) if sampler.span > 2 else 0
     return Scratch(size, size)

@@ -131,6 +131,17 @@ def test_any_small_array_without_the_filter(shape, order, mode):
     assert_allclose(map_coordinates(x, at, **options), want, atol=1e-5)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "grid-wrap"])
+@pytest.mark.parametrize("order", [2, 5])
+def test_axes_about_as_long_as_the_spline(order, mode):
+    """On shorter ones, its ends wrap round more than once."""
+    options, at = {"order": order, "mode": mode, "prefilter": False}, points((8,), 200, 20)
+    for x in (normal(0, size) for size in range(1, order + 3)):
+        want = ndimage.map_coordinates(x, at, **options)
+        assert_allclose(map_coordinates(x, at, **options), want, atol=1e-5)
+
+
 @every_mode
 @pytest.mark.parametrize("order", [0, thorough(1)])
 def test_whole_and_half_pixels_far_outside(order, mode):
