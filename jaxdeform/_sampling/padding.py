@@ -10,7 +10,6 @@ from jax.core import max_dim
 
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.sampler import Axis, Sampler
-from jaxdeform._shapes.forms import exceeds
 from jaxdeform._shapes.indexing import Shape
 
 PaddingMode = Literal["zeros", "border", "reflection", "wrap"]
@@ -36,10 +35,10 @@ class PaddedSampler(Sampler):
 
     def fold(self, index: Array, size: Any) -> Array:
         if self.padding_mode == "wrap":
-            return self._wrapped(index, size)
+            return modulo(index, size)
         if self.padding_mode == "reflection":
-            index = self._wrapped(index, self.period(size))
-            index = jnp.where(index < size, index, self._mirror(size) - index)
+            index = modulo(index, self.period(size))
+            index = jnp.where(index < size, index, self.mirror(size) - index)
         return jnp.clip(index, 0, size - 1)
 
     def unfolded(self) -> Self:
@@ -64,7 +63,7 @@ class PaddedSampler(Sampler):
         low, size = modulo(axis.low, self.period(axis.size)), axis.size
         kept, rest = low < size - self.align_corners, 1 - axis.fraction
         whole = rest == 1
-        mirrored = self._mirror(size) - low - (~whole).astype(low.dtype)
+        mirrored = self.mirror(size) - low - (~whole).astype(low.dtype)
         return Axis(
             jnp.where(kept, low, mirrored),
             jnp.where(kept, axis.fraction, jnp.where(whole, 0, rest)),
@@ -75,14 +74,7 @@ class PaddedSampler(Sampler):
     def period(self, size: Any) -> Any:
         return 2 * max_dim(size - self.align_corners, 1)
 
-    def _wrapped(self, index: Array, period: Any) -> Array:
-        """`modulo` for `fold`. A long period needs no division, since the index is near it."""
-        if not exceeds(period, self.span):
-            return modulo(index, period)
-        index = jnp.where(index < 0, index + period, index)
-        return jnp.where(index < period, index, index - period)
-
-    def _mirror(self, size: Any) -> Any:
+    def mirror(self, size: Any) -> Any:
         """A position past the image and its reflection add up to this."""
         return self.period(size) - (not self.align_corners)
 

@@ -78,7 +78,7 @@ class Stencil:
     live: Any  # False where the sample reads nothing at all
     first_pixel: Index  # of the sample's level
     first_cell: Index
-    fold: Callable[[Array, Any], Array] | None  # as `Sampler.fold`, if the sampler folds
+    fold: Callable[[Array, Any], Array] | None  # from a corner's index, and a size, to one inside
 
     @property
     def corners(self) -> list[Shape]:
@@ -187,7 +187,6 @@ class Sampler(abc.ABC):
         return False
 
     def fold(self, index: Array, size: int) -> Array:
-        """Along one axis. The index is within `span` of the image, or of its first reflection."""
         return index
 
     def unfolded(self) -> "Sampler":

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +11,7 @@ from jax.core import max_dim
 from jaxdeform._sampling.interpolation import LINEAR, NEAREST, BSpline
 from jaxdeform._sampling.padding import PaddedSampler, PaddingMode, modulo
 from jaxdeform._sampling.sampler import FAR, Axis, bounded, split
+from jaxdeform._shapes.forms import exceeds
 from jaxdeform._shapes.indexing import Shape
 
 Mode = Literal[
@@ -47,6 +48,15 @@ class SplineSampler(PaddedSampler):
     @property
     def folds(self) -> bool:
         return self.padding_mode != "zeros" and self.span > 1 and not self.margin
+
+    def fold(self, index: Array, size: Any) -> Array:
+        """A corner is less than `span` outside, so on a longer axis it needs no division."""
+        if self.padding_mode == "border" or not exceeds(size, self.span):
+            return super().fold(index, size)
+        before, after = index + size, index - size
+        if self.padding_mode == "reflection":
+            before, after = self.align_corners - 1 - index, self.mirror(size) - index
+        return jnp.where(index < 0, before, jnp.where(index < size, index, after))
 
     def place(self, query: Array, point: Array, coordinates: Sequence[Array]) -> list[Axis]:
         return list(map(self._first_corner, map(self._position, coordinates, self.image)))
@@ -85,9 +95,9 @@ class SplineSampler(PaddedSampler):
     def _nearest(self, position: Axis) -> Array:
         """SciPy reflects a position first, and then rounds halves up."""
         low, fraction, _, size = position
-        if self.padding_mode != "reflection":
-            return jnp.where(fraction >= 0.5, low + 1, low)
-        turned_early = (low < 0).astype(low.dtype) * self.align_corners
-        low = modulo(low, self.period(size))
-        up = (fraction > 0.5) | ((fraction == 0.5) & (low < size - turned_early))
-        return self.fold(jnp.where(up, low + 1, low), size)
+        upright: Any = True
+        if self.padding_mode == "reflection":
+            turned_early = (low < 0).astype(low.dtype) * self.align_corners
+            upright = modulo(low, self.period(size)) < size - turned_early
+        low = jnp.where((fraction > 0.5) | ((fraction == 0.5) & upright), low + 1, low)
+        return low if self.padding_mode == "zeros" else super().fold(low, size)
