@@ -61,6 +61,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(_runs_kernels, items)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each search for garbage, or for a leaked tracer, would walk all the imports
+
+
 def _runs_kernels(item):
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     asks = "kernels" in item.fixturenames or parameters.get("implementation") == "pallas"
