@@ -177,9 +177,8 @@ def flax_step(detector: Detector, dtype: str, implementation: Any) -> Any:
         return jax.tree.leaves(model), loss, jax.tree.leaves(gradients)
 
     # The example's loss takes the default, and has no option for it.
-    with mock.patch.object(
-        jd, "assign", functools.partial(jd.assign, implementation=implementation)
-    ):
+    assign = functools.partial(jd.assign, implementation=implementation)
+    with mock.patch.object(jd, "assign", assign):
         return compiled(step, shapes, *detector.batch(), np.int32(0))
 
 

@@ -137,9 +137,8 @@ def both_clocks(records: Records, tasks: Iterable[Task]) -> str:
 def steps(records: Records) -> str:
     """Wall-clock milliseconds of the measured steps: ours, and the best of each framework."""
     rows = [["training step", "dtype", OURS, "Flax on XLA alone", "PyTorch"]]
-    for task in (
-        task for task in catalog.STEPS if task in records and not catalog.package(task.case)
-    ):
+    in_flax = (task for task in catalog.STEPS if not catalog.package(task.case))
+    for task in (task for task in in_flax if task in records):
         results = _step_results(records, task)
         times = {name: r.wall_us[0] / 1000 for name, r in results.items() if r.wall_us}
         ours = times.pop(OURS, None)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
+from jax.sharding import AxisType
 
 import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
@@ -104,10 +105,24 @@ def test_a_cpu_gives_the_same_values_with_no_derivative(mode, padding_mode):
     np.testing.assert_allclose(warp(), warp(implementation="xla"), atol=1e-5)
 
 
-@pytest.mark.parametrize("image", [(7, 9), (1, 59)])  # whose chunks divide it, or overlap
-def test_a_cpu_takes_chunks_with_no_derivative_too(image, monkeypatch, retrace):
+@pytest.fixture
+def little_scratch(monkeypatch, retrace):
     for bound in "_CPU_VALUES_SCRATCH", "_CPU_SCRATCH":
         monkeypatch.setattr(queries, bound, 1100)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, thorough(AxisType.Explicit)])
+def test_chunks_with_no_derivative_leave_a_batch_sharded(kind, little_scratch):
+    arrays, warp = [normal(0, (4, 7, 9, 2))] * 2, functools.partial(jd.warp, mode="bicubic")
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",), (kind,)), jax.P("data"))
+    sharded = jax.device_put(arrays, sharding)
+    program = jax.jit(warp).lower(*sharded).compile()
+    assert "while" in program.as_text() and "all-gather" not in program.as_text()
+    assert_close(program(*sharded), warp(*arrays, implementation="xla"), 1e-5)
+
+
+@pytest.mark.parametrize("image", [(7, 9), (1, 59)])  # whose chunks divide it, or overlap
+def test_a_cpu_takes_chunks_with_no_derivative_too(image, little_scratch):
     arrays = normal(0, (1, *image, 2), bf16), normal(1, (3, *image, 2))
     warp = functools.partial(jd.warp, mode="bicubic")
     assert "while" in jax.jit(warp).lower(*arrays).as_text()
