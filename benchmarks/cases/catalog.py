@@ -145,12 +145,12 @@ def tasks_of(groups: Iterable[Group], dtypes: Iterable[str] = ("bfloat16",)) -> 
     return [task for dtype in dtypes for group in groups for task in group.tasks(dtype)]
 
 
+FLAX_STEPS = [task for task in STEPS if not package(task.case)]
 # Each task, and whether it has peers. Steps take longest to compile, so they start early: first
 # Flax's, and later torch's, since the GPU's memory does not hold both. The rest are in order of
 # importance, for a run that is cut short.
-_FLAX_STEPS = [task for task in STEPS if not package(task.case)]
 PUBLISHED: dict[Task, bool] = {
-    **dict.fromkeys([*_FLAX_STEPS, *tasks_of(HEADLINE), *STEPS], True),
+    **dict.fromkeys([*FLAX_STEPS, *tasks_of(HEADLINE), *STEPS], True),
     **dict.fromkeys(tasks_of(HEADLINE, ["float32"]) + tasks_of(MEMORY_BOUND), True),
     **dict.fromkeys(tasks_of(RESAMPLING, DTYPES) + tasks_of(DETECTION, ["float32"]), True),
     **dict.fromkeys(tasks_of([OFFSETS, BOXES, OTHER_CARDS, ROUTES]), False),

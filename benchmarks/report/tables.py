@@ -137,8 +137,7 @@ def both_clocks(records: Records, tasks: Iterable[Task]) -> str:
 def steps(records: Records) -> str:
     """Wall-clock milliseconds of the measured steps: ours, and the best of each framework."""
     rows = [["training step", "dtype", OURS, "Flax on XLA alone", "PyTorch"]]
-    in_flax = (task for task in catalog.STEPS if not catalog.package(task.case))
-    for task in (task for task in in_flax if task in records):
+    for task in (task for task in catalog.FLAX_STEPS if task in records):
         results = _step_results(records, task)
         times = {name: r.wall_us[0] / 1000 for name, r in results.items() if r.wall_us}
         ours = times.pop(OURS, None)
