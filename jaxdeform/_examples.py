@@ -76,6 +76,7 @@ EXAMPLES = [
     Example(jd.grid_sample, {"x": (3, 4, 3), "grid": (2, 5, 2)}),
     Example(jd.warp, {"x": (3, 4, 2), "flow": (3, 4, 2)}, {"padding_mode": "wrap"}),
     Example(jd.splat, {"x": (3, 4, 2), "flow": (3, 4, 2)}),
+    Example(jd.resize, {"x": (5, 2, 3)}, {"size": (3, 5)}),
     Example(
         map_coordinates,
         {"input": (3, 4), "coordinates": (2, 5)},

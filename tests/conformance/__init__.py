@@ -48,7 +48,6 @@ def spline_filter(input):
 # The ops that have no kernels, and so no `implementation`.
 ON_XLA_ALONE = [
     Example(jd.affine_grid, {"theta": (2, 3)}, {"size": (3, 4)}),
-    Example(jd.resize, {"x": (5, 2, 3)}, {"size": (3, 13), "mode": "cubic"}),
     Example(spline_filter, {"input": (7, 30)}),
     Example(jd.box_iou, {"a": (9, 4), "b": (7, 4)}, {"generalized": True}),
 ]

@@ -57,6 +57,7 @@ ON_AN_IMAGE = {
     ),
     "warp": lambda x, **o: jd.warp(x, x[..., :2], padding_mode="wrap", **o),
     "splat": lambda x, **o: jd.splat(x, x[..., :2], **o),
+    "resize": lambda x, **o: jd.resize(x[:, :1, :1] * normal(2, (1, 3, 2, 4)), (2, 5), **o),
     "map_coordinates": lambda x, **o: sum(
         jd.ndimage.map_coordinates(
             x[0, ..., 0], (x[..., 0], 5 * x[..., 1]), order=2, mode=mode, **o

@@ -192,7 +192,11 @@ PROGRAMS = {
         x=(3, 9, 8, 40),
         flow=(1, 9, 8, 2),
     ),
-    "splat": call(jd.splat, COLUMNS | BINS, f32, x=(2, 99, 98, 4), flow=(2, 99, 98, 2)),
+    "splat": call(jd.splat, routes.SPLAT | BINS, f32, x=(2, 99, 98, 4), flow=(2, 99, 98, 2)),
+    "resize": call(jd.resize, routes.STRIPS, bf16, {"size": (256, 200)}, x=(8, 64, 50, 256)),
+    "resize-3-d": call(
+        jd.resize, routes.STRIPS, f16, {"size": (9, 3, 20), "mode": "cubic"}, x=(2, 4, 7, 5, 3)
+    ),
     "map_coordinates": call(
         jd.ndimage.map_coordinates,
         COLUMNS | BINS,
@@ -254,5 +258,5 @@ EVERY_KERNEL = {
     *("conv", "grid_sample", "attention", "grid_sample-nearest", "depthwise-7x7"),
     *("normalize-long", "upsample", "blocks-by-channel", "depthwise-odd-relu", "roi_align-float32"),
     *("depthwise-3x3", "depthwise-banded", "im2col-in-parts", "grid_sample-tiny"),
-    *("nms", "assign"),
+    *("nms", "assign", "resize"),
 }

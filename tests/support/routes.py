@@ -12,6 +12,7 @@ from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 POSING_AS = []  # `--capability`, which `conftest.py` puts here
 
 COLUMNS = {"gather_columns", "gather_gradients"}
+SPLAT = {"gather_gradients"}  # which then writes the columns too
 FUSED = {"fused_forward", "fused_backward", "sum_dots"}
 FUSED_FORWARD = {"fused_forward", "gather_gradients"}
 SUMS = {"sum_samples", "sum_gradients"}
@@ -30,6 +31,7 @@ DEPTHWISE_BANDED = {"depthwise_on_tensor_cores"}
 SHORT_ROWS = {"finish_rows"}
 LONG_ROWS = {"sum_row_segments", "finish_rows"}
 BOXES = {"copy_to_boxes", "sum_boxes"}
+STRIPS = {"scale_strips"}
 NMS = {"mark_overlaps", "keep_boxes"}
 ASSIGN = {"find_paths"}
 BLOCKS = {"expand_blocks", "shrink_blocks"}

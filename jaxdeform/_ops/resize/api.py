@@ -1,17 +1,16 @@
 """`resize`: its documentation, and the checks of its arguments."""
 
-import functools
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-import jax
 from jax import Array
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
-from jaxdeform._ops.resize.op import scale
+from jaxdeform._ops.resize.op import Resize
 from jaxdeform._ops.resize.taps import Scaling
-from jaxdeform._runtime.sharding import left_to_xla
+from jaxdeform._runtime.call import call
+from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.interpolation import CUBIC, LINEAR, NEAREST, Cubic
 from jaxdeform._shapes import checks
 from jaxdeform._shapes.forms import as_array, plain
@@ -30,6 +29,7 @@ def resize(
     mode: Mode = "linear",
     align_corners: bool = False,
     antialias: bool = False,
+    implementation: Implementation = None,
 ) -> Array:
     """Scales a signal, an image or a volume to a size, as torch's `interpolate` does.
 
@@ -39,6 +39,8 @@ def resize(
       mode: "linear", "cubic", or "nearest", which is `upsample_nearest`'s rule.
       align_corners: whether the outer pixels' centres stay in place, or their outer edges.
       antialias: whether an axis that shrinks averages over all the pixels that an output covers.
+      implementation: as in `deform_conv`. For "nearest", None means XLA, which fuses it with its
+        neighbours.
 
     Returns:
       `(..., *size, C)`, in the dtype of `x`.
@@ -51,6 +53,7 @@ def resize(
       [0.0, 2.0, 4.0, 6.0]
     """
     checks.one_of("mode", mode, get_args(Mode))
+    check_implementation(implementation)
     flags = checks.flag("align_corners", align_corners), checks.flag("antialias", antialias)
     if mode == "nearest" and any(flags):
         raise ValueError('mode="nearest" takes neither align_corners nor antialias.')
@@ -70,9 +73,6 @@ def resize(
     checks.addressable("The output", (*batch, *size, channels))
     interpolation = (_ANTIALIASED if flags[1] else _MODES)[mode]
     pairs = zip(image, size, strict=True)
-    return _resize(tuple(Scaling(*pair, interpolation, *flags) for pair in pairs), x)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _resize(scalings: tuple[Scaling, ...], x: Array) -> Array:
-    return left_to_xla(lambda x: [scale(x, scalings)], [x], x.ndim - len(scalings) - 1)[0]
+    op = Resize(tuple(Scaling(*pair, interpolation, *flags) for pair in pairs))
+    default: Implementation = "xla" if mode == "nearest" else None
+    return call(op, implementation or default, len(batch), x)[0]

@@ -1,76 +1,57 @@
-"""Scales some axes, one after another, as a linear primitive whose transpose is itself.
-
-JAX would transpose the gathers into scatters, which a GPU adds up in any order. Here the transpose
-has taps of its own, and gathers too, so the gradient is the same bits on every run.
-"""
+"""`resize`'s two passes."""
 
 import dataclasses
-import functools
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
 
-from jaxdeform._ops.resize.taps import Scaling, Taps
-from jaxdeform._runtime.op import widen
-from jaxdeform._shapes.indexing import Shape, total
-
-_MOST_UNROLLED = 8  # taps. XLA fuses so many additions into one loop, and reduces over more.
+from jaxdeform._ops.resize import kernels, reference
+from jaxdeform._ops.resize.config import Config, Step, select
+from jaxdeform._ops.resize.taps import Scaling
+from jaxdeform._runtime.device import Device
+from jaxdeform._runtime.op import Op, Spec, widen
 
 
-def scale(x: Array, scalings: tuple[Scaling, ...]) -> Array:
-    """Along the axes before the last."""
-    return _scale_p.bind(x, scalings=scalings)
+@dataclasses.dataclass(frozen=True)
+class Resize(Op):
+    scalings: tuple[Scaling, ...]
+
+    name = "resize"
+    linear = ((0,),)
+    gathers = True
+    recomputes = False
+
+    def reference(self, x: Array) -> list[Array]:
+        return [reference.scale(x, self.scalings)]
+
+    def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
+        return select(operands[0], self.scalings)
+
+    def forward(self, config: Config, x: Array) -> list[Array]:
+        return [_in_steps(config.forward, self.scalings, x)]
+
+    def backward(
+        self,
+        config: Config,
+        wanted: Sequence[bool],
+        operands: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> list[Array]:
+        return [_in_steps(config.backward, [each.T for each in self.scalings], cotangents[0])]
 
 
-def _scale(x: Array, *, scalings: tuple[Scaling, ...]) -> Array:
-    y, axes = widen(x), dict(enumerate(scalings, x.ndim - 1 - len(scalings)))
-
-    def cost(axis: int) -> tuple[float, int]:
-        """Shrink first and grow last. A later axis has shorter rows, so it gets less data."""
-        growth = axes[axis].outputs / x.shape[axis]
-        return growth, -axis if growth > 1 else axis
-
-    for axis in sorted(axes, key=cost):
-        if axes[axis].source != axes[axis].target:
-            y = _apply(axes[axis].taps(), y, axis)
+def _in_steps(steps: Sequence[Step], scalings: Sequence[Scaling], x: Array) -> Array:
+    """What lies between two steps is float32."""
+    y = x
+    for step in steps:
+        taps, first = [scalings[axis].taps() for axis in step.axes], step.axes[0] + 1
+        if step.strips is None:
+            y = reference.along(taps[0], widen(y), first)
+            continue
+        before, after = y.shape[:first], y.shape[first + len(taps) :]
+        image = y.reshape(math.prod(before), y.shape[first], -1, math.prod(after))
+        y = kernels.scale(step.strips, image, taps, x.dtype if step == steps[-1] else jnp.float32)
+        y = y.reshape(*before, *(len(each.pixels) for each in taps), *after)
     return y.astype(x.dtype)
-
-
-def _apply(taps: Taps, x: Array, axis: int) -> Array:
-    def weighted(pixels: np.ndarray, weights: np.ndarray) -> Array:
-        values = jnp.take(x, pixels, axis, mode="clip")
-        if (weights == 1).all():
-            return values
-        shaped = weights.reshape((1,) * axis + weights.shape + (1,) * (x.ndim - axis - 1))
-        # An infinity must not meet a weight of zero.
-        values = values if weights.all() else jnp.where(shaped != 0, values, 0)
-        return values * shaped.astype(x.dtype)
-
-    if taps.pixels.shape[1] > _MOST_UNROLLED:
-        return weighted(*taps).sum(axis + 1)
-    return total(map(weighted, taps.pixels.T, taps.weights.T))
-
-
-def _shape(x: Any, scalings: tuple[Scaling, ...]) -> Shape:
-    return *x.shape[: -len(scalings) - 1], *(each.outputs for each in scalings), x.shape[-1]
-
-
-def _transpose(dy: Array, _: Any, *, scalings: tuple[Scaling, ...]) -> list[Array]:
-    back = (dataclasses.replace(each, transposed=not each.transposed) for each in scalings)
-    return [scale(dy, tuple(back))]
-
-
-def _vmap(arrays: Any, dims: Any, *, scalings: tuple[Scaling, ...]) -> tuple[Array, int]:
-    return scale(jnp.moveaxis(arrays[0], dims[0], 0), scalings), 0
-
-
-_scale_p = Primitive("jaxdeform_resize")
-_scale_p.def_impl(functools.partial(xla.apply_primitive, _scale_p))
-_scale_p.def_abstract_eval(lambda x, scalings: x.update(shape=_shape(x, scalings)))
-mlir.register_lowering(_scale_p, mlir.lower_fun(_scale, multiple_results=False))
-ad.deflinear2(_scale_p, _transpose)
-batching.primitive_batchers[_scale_p] = _vmap

@@ -34,6 +34,10 @@ class Scaling:
     def outputs(self) -> int:
         return self.source if self.transposed else self.target
 
+    @property
+    def T(self) -> "Scaling":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
     def taps(self) -> Taps:
         pixels, weights = self._stretched() if self.antialias else self._plain()
         outputs = np.broadcast_to(np.arange(self.target)[:, None], pixels.shape)
