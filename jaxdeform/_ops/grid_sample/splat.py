@@ -13,6 +13,7 @@ from jax import Array
 from jaxdeform._ops.grid_sample.positions import GridSampler
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import AsIfLarge, Op, Spec
+from jaxdeform._sampling import gather
 from jaxdeform._sampling.config import Config
 from jaxdeform._sampling.interpolation import LINEAR
 from jaxdeform._sampling.resample import Resample
@@ -59,14 +60,20 @@ class Splat(Op):
 
     def backward(
         self,
-        config: Config,
+        config: Any,
         wanted: Sequence[bool],
         operands: Sequence[Array],
         cotangents: Sequence[Array],
     ) -> list[Array | None]:
         (x, flow), (dy,) = operands, cotangents
-        dx = self._warp.forward(config, dy, flow)[0] if wanted[0] else None
-        return [dx, self._warp.backward(config, (False, wanted[1]), (dy, flow), (x,))[1]]
+        if not wanted[1]:
+            return [*self._warp.forward(config, dy, flow), None]
+        image, points = self._warp.arrange(dy, flow)
+        sampler, layout = self._warp.sampler, self._warp.layout(image)
+        dpoints, dx = gather.point_gradients(
+            config.samples, sampler, image, points, layout, x, with_columns=wanted[0]
+        )
+        return [dx, dpoints.coordinates]
 
 
 def _transposed(warp: Callable[..., Any], x: Array, flow: Array) -> list[Array]:

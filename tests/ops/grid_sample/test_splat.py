@@ -59,7 +59,7 @@ def arrays_of(shape, dtype=f32):
 )
 def test_values_and_gradients(shape, dtype, implementation):
     arrays = arrays_of(shape, dtype)
-    route = routes.on(implementation, routes.COLUMNS | routes.to_image(jd.splat, arrays))
+    route = routes.on(implementation, routes.SPLAT | routes.to_image(jd.splat, arrays))
     function = functools.partial(jd.splat, implementation=implementation)
     check(function, pixel_by_pixel, arrays, route=route)
 
@@ -78,7 +78,7 @@ def test_any_geometry(image, channels, implementation):
 @pytest.mark.parametrize("shape", [(3, 301, 200, 4), (2, 65, 99, 64), (1, 40, 41, 39, 1)])
 def test_large(shape, kernels):
     arrays = arrays_of(shape)
-    check_large(jd.splat, arrays, kernels, routes.COLUMNS | routes.to_image(jd.splat, arrays))
+    check_large(jd.splat, arrays, kernels, routes.SPLAT | routes.to_image(jd.splat, arrays))
 
 
 def test_a_hostile_flow_lands_nowhere(implementation):
