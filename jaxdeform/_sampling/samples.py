@@ -15,13 +15,19 @@ from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.sampler import Sampler, Stencil
-from jaxdeform._shapes.indexing import Shape, ravel, total
+from jaxdeform._shapes.indexing import Index, Shape, ravel, total
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class SharedBy:
     images: int
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class ByAxis:
+    """Coordinates that are `(images, rank, queries, groups, points)`."""
 
 
 class Points(NamedTuple):
@@ -31,10 +37,12 @@ class Points(NamedTuple):
     weights: Any  # (images, queries, groups, points), or None for ones
     first: Any = None  # (1,): the first query's number, if these are a chunk of an image's queries
     shared: SharedBy | None = None  # if the arrays are one image's, and stand for all of them
+    order: ByAxis | None = None  # unless each sample's coordinates are side by side
 
     @property
     def shape(self) -> Shape:
-        images, *rest = self.coordinates.shape[:-1]
+        stored = self.coordinates.shape
+        images, *rest = (stored[0], *stored[2:]) if self.order else stored[:-1]
         return self.shared.images if self.shared else images, *rest
 
     @property
@@ -46,19 +54,29 @@ class Points(NamedTuple):
 
     def load(self, *place: Array) -> list[Array]:
         """Inside a kernel, a sample's coordinates and then any weight."""
-        valid, index = (
-            self.has(*place),
-            ravel((0, *place[1:]) if self.shared else place, self.shape),
-        )
-        numbers = memory.load_row(self.coordinates, index, self.coordinates.shape[-1], valid)
+        valid, stored = self.has(*place), (0, *place[1:]) if self.shared else place
+        rows, length = self._rows(stored)
+        numbers = [n for row in rows for n in memory.load_row(self.coordinates, row, length, valid)]
         if self.weights is not None:
-            numbers += memory.load_row(self.weights, index, 1, valid)
+            numbers += memory.load_row(self.weights, ravel(stored, self.shape), 1, valid)
         return numbers
+
+    def store_coordinates(self, place: Sequence[Array], numbers: list[Array], valid: Array) -> None:
+        rows, length = self._rows(place)
+        for i, row in enumerate(rows):
+            memory.store_row(self.coordinates, row, numbers[i * length : (i + 1) * length], valid)
 
     def gradient_types(self) -> "Points":
         """Each image has its own."""
-        arrays = Points(self.coordinates, self.weights)
+        arrays = Points(self.coordinates, self.weights, order=self.order)
         return jax.tree.map(lambda a: Spec((self.shape[0], *a.shape[1:]), a.dtype), arrays)
+
+    def _rows(self, place: Sequence[Index]) -> tuple[list[Array], int]:
+        """The rows that hold a sample's coordinates, and their length."""
+        stored = self.coordinates.shape
+        if not self.order:
+            return [ravel(place, self.shape)], stored[-1]
+        return [ravel((place[0], axis, *place[1:]), stored) for axis in range(stored[1])], 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,13 +133,14 @@ class Sample:
         def combine(factors: Sequence[Array]) -> Array:
             return total(map(operator.mul, dots, factors))
 
-        index = ravel((self.image, self.query, self.group, self.point), self.shape)
+        place = self.image, self.query, self.group, self.point
         slopes = [combine(self.stencil.slopes(a, self.weight)) for a in range(self.sampler.rank)]
         for axis, dot in itertools.product(range(len(slopes)), dots[len(self.stencil.corners) :]):
             slopes[axis] += dot * self.stencil.filling_slope(self.sampler.fill, axis)
-        memory.store_row(out.coordinates, index, self.sampler.reorder(slopes), self.valid)
+        out.store_coordinates(place, self.sampler.reorder(slopes), self.valid)
         if out.weights is not None:
-            memory.store_row(out.weights, index, [combine(self.stencil.coefficients())], self.valid)
+            gradient = combine(self.stencil.coefficients())
+            memory.store_row(out.weights, ravel(place, self.shape), [gradient], self.valid)
 
 
 def load_corners(x: Ref, subwarp: Subwarp, corners: Sequence[Array], vector: Array) -> list[Array]:

@@ -103,14 +103,16 @@ def _order(order: Any) -> int:
     return int(given)
 
 
-def _coordinates(coordinates: Any, x: Array) -> list[Array]:
+def _coordinates(coordinates: Any, x: Array) -> Array | list[Array]:
+    """An array stays whole, since the kernels read it as it is."""
+    given: Array | list[Array]
     if isinstance(coordinates, Sequence):
-        axes, got = list(map(as_array, coordinates)), f"{len(coordinates)} arrays"
+        given = axes = list(map(as_array, coordinates))
+        got = f"{len(axes)} arrays"
     else:
-        stacked = as_array(coordinates)
-        fits, got = stacked.shape[:1] == (x.ndim,), f"shape {stacked.shape}"
-        axes = list(jnp.unstack(stacked)) if fits else []
-        got += ". Move its last axis to the front" * (stacked.shape[-1:] == (x.ndim,))
+        given = as_array(coordinates)
+        axes, got = [given] * x.ndim * (given.shape[:1] == (x.ndim,)), f"shape {given.shape}"
+        got += ". Move its last axis to the front" * (given.shape[-1:] == (x.ndim,))
     if len(axes) != x.ndim:
         raise ValueError(
             f"coordinates must have an entry for each axis of input {x.shape}, but it has {got}."
@@ -130,7 +132,7 @@ def _coordinates(coordinates: Any, x: Array) -> list[Array]:
                 f"Integer coordinates become float32, which cannot count to {size:,}. Index the "
                 "array with them, or set jax_enable_x64."
             )
-    return axes
+    return given
 
 
 def _cval(cval: Any, x: Array, mode: Mode) -> Array | None:

@@ -1,19 +1,19 @@
 """`map_coordinates` and `spline_filter` for checked arguments: what happens around the sampling."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdeform._ops.ndimage.op import MapCoordinates
 from jaxdeform._ops.ndimage.positions import Mode, SplineSampler
 from jaxdeform._ops.ndimage.prefilter import prefilter
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._runtime.sharding import replicated
 from jaxdeform._sampling.labels import sample_labels
-from jaxdeform._sampling.resample import Resample, add_fill
+from jaxdeform._sampling.resample import add_fill
 from jaxdeform._shapes.indexing import every
 from jaxdeform._shapes.window import repeat
 
@@ -28,24 +28,22 @@ def map_coordinates(
     filtered: bool,
     implementation: Implementation,
     x: Array,
-    coordinates: Sequence[Array],
+    coordinates: Array | list[Array],
     cval: Array | None,
 ) -> Array:
     rank, margin = x.ndim, _FLAT_MARGIN * (filtered and mode in ("nearest", "grid-constant"))
     x = replicated(x)
-    axes = list(jnp.broadcast_arrays(*(widen(_as_float(replicated(c))) for c in coordinates)))
-    # Flat before they are stacked, so that XLA can read each axis where it lies.
-    shape, axes = axes[0].shape, [axis.ravel() for axis in axes]
+    grid = _stacked(coordinates)
+    shape, grid = grid.shape[1:], grid.reshape(rank, -1)
     outside = None
     if mode == "constant":
-        pairs = zip(axes, x.shape, strict=True)
+        pairs = zip(jnp.unstack(grid), x.shape, strict=True)
         outside = ~every(~((axis < 0) | (axis > size - 1)) for axis, size in pairs)
-        axes = [jnp.where(outside, lax.stop_gradient(axis), axis) for axis in axes]
-    grid = jnp.stack(axes, -1)
+        grid = jnp.where(outside[None], lax.stop_gradient(grid), grid)
     sampler = SplineSampler.of(tuple(size + 2 * margin for size in x.shape), order, mode, margin)
 
     def sample(image: Array) -> Array:
-        return call(Resample(sampler), implementation, 0, image, grid)[0]
+        return call(MapCoordinates(sampler), implementation, 0, image, grid)[0]
 
     fill = jnp.zeros((), x.dtype) if cval is None else cval
     if order == 0 and not jnp.issubdtype(x.dtype, jnp.inexact):  # float32 would round large ones
@@ -58,7 +56,7 @@ def map_coordinates(
             image = prefilter(_extend(image, margin, mode, fills), rank, order, mode)
         y = sample(image)
         if mode == "grid-constant" and cval is not None:
-            y = add_fill(sampler, y, grid, fills, 0)
+            y = add_fill(sampler, y, grid.T, fills, 0)
         y, fill = _from_channels(widen(y)), _from_channels(fills)
     return _as_dtype(y if outside is None else jnp.where(outside, fill, y), x.dtype).reshape(shape)
 
@@ -67,6 +65,11 @@ def map_coordinates(
 def spline_filter(order: int, mode: Mode, x: Array) -> Array:
     image = _as_channels(widen(_as_float(replicated(x))))
     return _from_channels(prefilter(image, x.ndim, order, mode))
+
+
+def _stacked(coordinates: Array | list[Array]) -> Array:
+    floats = jax.tree.map(lambda array: widen(_as_float(replicated(array))), coordinates)
+    return jnp.stack(jnp.broadcast_arrays(*floats)) if isinstance(floats, list) else floats
 
 
 def _extend(image: Array, margin: int, mode: Mode, fills: Array) -> Array:
