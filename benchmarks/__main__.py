@@ -86,6 +86,9 @@ def _setting(commit: str | None) -> Setting:
         raise ValueError(f"the benchmark needs an NVIDIA GPU, but JAX runs on {backend}")
     packages = filter(installed, ("jax", "flax", *published.PEER_PACKAGES))
     versions = {package: importlib.metadata.version(package) for package in packages}
+    for module in filter(installed, published.OWN_PEERS.values()):
+        distribution, *_ = importlib.metadata.packages_distributions()[module]
+        versions[module] = importlib.metadata.version(distribution)
     return Setting(
         jax.devices()[0].device_kind, versions, commit or source.commit(), source.digest()
     )

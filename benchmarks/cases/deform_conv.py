@@ -31,6 +31,7 @@ class Case(OpCase):
     groups: int = 1
     offset_groups: int = 1
     spread: Spread = "usual"
+    with_deformops: bool = False  # which takes ten minutes to tune itself to each shape and dtype
 
     def problem(self, dtype: str) -> Problem:
         op = functools.partial(jd.deform_conv, strides=self.stride, padding=self.size // 2)
@@ -38,11 +39,8 @@ class Case(OpCase):
         others: dict[str, Contender] = {"jax.numpy": Jax("peer", jax_numpy)}
         if installed("torchvision"):
             others["torchvision"] = with_torch_positions(self.torchvision, _for_torchvision, dtype)
-        if installed("deformops"):  # which sums the gradients in the image's dtype
-            narrow = dtype != "float32"
-            others["deformops"] = Torch(
-                self.deformops, self.for_deformops, False, check_in_float32=narrow
-            )
+        if self.with_deformops and installed("deformops"):
+            others["deformops"] = Torch(self.deformops, self.for_deformops, channels_first=False)
         if dtype != "float32":
             others["ordinary convolution"] = Jax("limit", self.ordinary)
         return Problem(functools.partial(self.inputs, dtype), op, others)
@@ -97,7 +95,7 @@ LARGE_BATCHES = {
     "rcnn-c5": Case((8, 25, 42, 512), 512),
     "rcnn-c4-down": Case((8, 100, 168, 256), 256, stride=2),
     "resnext-c4": Case((8, 50, 84, 512), 512, groups=32),
-    "centernet": Case((16, 128, 128, 64), 64),
+    "centernet": Case((16, 128, 128, 64), 64, with_deformops=True),
     "edvr": Case((32, 64, 64, 64), 64, offset_groups=8),
     "basicvsr": Case((1, 180, 320, 128), 64, offset_groups=16),
     "birefnet-k7": Case((2, 128, 128, 64), 256, size=7),

@@ -14,7 +14,7 @@ import jaxdeform as jd
 from benchmarks.cases.inputs import moved, normal, pixels
 from benchmarks.cases.sampling import Flow
 from benchmarks.harness import torch_runtime
-from benchmarks.harness.contenders import Arrays, Contender, Jax, Problem, Torch, installed
+from benchmarks.harness.contenders import Arrays, Contender, Cupy, Jax, Problem, Torch, installed
 from benchmarks.harness.measure import OpCase
 
 
@@ -47,13 +47,8 @@ class Resize(OpCase):
         if installed("torch"):
             peers["torch"] = self.in_layout(torch_runtime.channels_first, dtype)
             peers["torch, channels last"] = self.in_layout(torch_runtime.channels_last, dtype)
-        return Problem(
-            lambda: {"x": normal(0, self.x, dtype)},
-            lambda x, implementation: jd.resize(x, self.size),
-            peers,
-            backward_moves=1,
-            has_kernels=False,
-        )
+        op = functools.partial(jd.resize, size=self.size)
+        return Problem(lambda: {"x": normal(0, self.x, dtype)}, op, peers, backward_moves=1)
 
     def jax_image(self, x: Array) -> Array:
         return jax.image.resize(x, (len(x), *self.size, x.shape[-1]), "linear", antialias=False)
@@ -81,6 +76,10 @@ class Spline(OpCase):
         elif not self.prefilter:
             peers["jax.numpy"] = Jax("peer", self.cubic)
         options: Any = {"order": self.order, "mode": "mirror", "prefilter": self.prefilter}
+        if installed("cupy"):
+            from cupyx.scipy import ndimage
+
+            peers["CuPy"] = Cupy(functools.partial(ndimage.map_coordinates, **options))
         op = functools.partial(jd.ndimage.map_coordinates, **options)
         return Problem(functools.partial(self.inputs, dtype), op, peers)
 

@@ -1,4 +1,4 @@
-"""Implementations in JAX and in torch, behind one way to compile, check and run them.
+"""Implementations in JAX, torch and CuPy, behind one way to compile, check and run them.
 
 `prepare` needs only shapes, and runs beside other processes. What it returns takes the arrays, and
 is called with the GPU to itself.
@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from benchmarks.harness import torch_runtime
@@ -168,7 +169,39 @@ def _require_gradients(tensors: Arrays) -> dict[str, Any]:
     return {name: t.requires_grad_() for name, t in without_constants(_inputs(tensors)).items()}
 
 
-Contender = Jax | Torch
+@dataclasses.dataclass
+class Cupy:
+    """A peer with no gradients, and so one pass. It has no bfloat16, and gets float32."""
+
+    function: Callable[..., Any]
+    role: Role = "peer"
+
+    def prepare(self, shapes: Arrays, pool: Executor) -> Ready:
+        import cupy
+
+        def wait(_: Any) -> None:
+            cupy.cuda.get_current_stream().synchronize()
+
+        zeros = {name: cupy.zeros(a.shape, "float32") for name, a in _inputs(shapes).items()}
+        warmed = pool.submit(lambda: wait(self.function(**zeros)))
+
+        def ready(arrays: Arrays) -> tuple[list[Arrays], list[Pass]]:
+            warmed.result()
+            wide = {name: np.asarray(a, np.float32) for name, a in _inputs(arrays).items()}
+            launch = functools.partial(self.function, **jax.tree.map(cupy.asarray, wide))
+            y = jnp.asarray(launch().get().astype(shapes["y"].dtype))
+            return [{"y": y}], [Pass(launch, wait, lambda: scratch_bytes(launch))]
+
+        def scratch_bytes(launch: Callable[[], Any]) -> int:
+            memory = cupy.cuda.MemoryPool()
+            with cupy.cuda.using_allocator(memory.malloc):
+                _held = launch()
+            return memory.total_bytes() - memory.used_bytes()
+
+        return ready
+
+
+Contender = Jax | Torch | Cupy
 
 
 def with_torch_positions(function: Any, arrange: Any, dtype: str) -> Torch:
@@ -188,4 +221,3 @@ class Problem:
     # For an op that is bound by memory: how many times the backward pass needs each input moved.
     # It writes a gradient for it, and may have to read it too.
     backward_moves: int | None = None
-    has_kernels: bool = True  # if not, our XLA is the default call, and no peer

@@ -147,9 +147,9 @@ def _contenders(problem: Problem, run: Run) -> dict[str, Contender]:
     if (forced := getattr(run.kernels, "route", None)) and forced not in (taken or ()):
         raise ValueError(f"This case cannot go by {forced}. It takes {taken}.")
     contenders: dict[str, Contender] = {OURS: Jax("ours", ours(run.kernels))}
-    if taken is None and run.kernels is None and problem.has_kernels:
+    if taken is None and run.kernels is None:
         contenders[OUR_KERNELS] = Jax("ours", ours("pallas"))
-    if run.peers and problem.has_kernels:
+    if run.peers:
         contenders[OUR_XLA] = Jax("peer", ours("xla"))
     return contenders | problem.others if run.peers else contenders
 

@@ -12,6 +12,7 @@ FOLDER = pathlib.Path(__file__).parents[1] / "results"
 SEPARATE_RUNS = FOLDER / "separate_runs.jsonl"
 ON_CPU = FOLDER / "cpu.jsonl"
 PEER_PACKAGES = "torch", "torchvision", "deformops", "fla-core"
+OWN_PEERS = {"map_coordinates": "cupy", "assign": "torch_linear_assignment"}  # modules, for one op
 
 
 def read() -> Records:
@@ -45,7 +46,8 @@ def require_peers(record: Record) -> None:
     if catalog.PUBLISHED.get(record.task):
         if not record.with_peers:
             raise ValueError(f"{record.task} cannot be published without its peers")
-        if lacking := [name for name in PEER_PACKAGES if name not in record.setting.versions]:
+        needed = *PEER_PACKAGES, *filter(None, [OWN_PEERS.get(record.task.op)])
+        if lacking := [name for name in needed if name not in record.setting.versions]:
             raise ValueError(f"{record.task} cannot be published without {' and '.join(lacking)}")
 
 

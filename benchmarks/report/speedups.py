@@ -41,7 +41,7 @@ def compare(
     if not any(peers.values()):
         return None
     times = getattr(ours.results[OURS], clock)
-    best = [min((t[i], name) for name, t in peers.items() if t) for i in range(len(times))]
+    best = [min((t[i], name) for name, t in peers.items() if t[i:]) for i in range(len(times))]
     return Comparison(times, [time for time, _ in best], [name for _, name in best])
 
 

@@ -26,7 +26,7 @@ from benchmarks.cases import (
 )
 from benchmarks.harness import measure, route, timing, torch_runtime
 from benchmarks.harness.contenders import Jax, Torch, installed, with_backward
-from benchmarks.harness.records import OUR_KERNELS, OUR_XLA, OURS, Result
+from benchmarks.harness.records import OUR_KERNELS, OURS, Result
 from jaxdeform._runtime.device import H100
 from jaxdeform._runtime.op import Kernels
 from tests.support.harness import ON_GPU
@@ -143,10 +143,6 @@ def test_every_peer_passes_its_check(case, dtype):
 def test_every_peer_finds_the_same_boxes_and_matches(case):
     results = case.measure(run())
     assert len(results) > 2 and all(r.error == 0 and r.wall_us == [8] for r in results.values())
-
-
-def test_an_op_with_no_kernels_is_not_its_own_peer():
-    assert not {OUR_KERNELS, OUR_XLA} & set(CASES["resize"].measure(run()))
 
 
 @pytest.mark.parametrize("name", ["conv", "image", "causal"])

@@ -12,7 +12,7 @@ from benchmarks.harness import records, source, workers
 from benchmarks.harness.records import OUR_XLA, OURS, Result, Setting, Task
 from benchmarks.report import pages, published
 
-VERSIONS = dict.fromkeys(["jax", *published.PEER_PACKAGES], "1.0")
+VERSIONS = dict.fromkeys(["jax", *published.PEER_PACKAGES, *published.OWN_PEERS.values()], "1.0")
 
 
 def test_the_pages_are_what_the_results_give():
@@ -101,6 +101,12 @@ def test_each_pass_has_its_own_best_peer(machine, capsys):
         in printed
     )
     assert "edvr: gather 20" in printed
+
+
+def test_a_peer_with_no_gradients_counts_only_forward(machine, capsys):
+    machine.more["plane-cubic"] = {"CuPy": Result("peer", [15], [30])}
+    run("--case plane-cubic")
+    assert "| 15 | 1.50x / 3.00x |" in capsys.readouterr().out
 
 
 def test_a_run_is_published_without_a_gpu(machine, monkeypatch):
