@@ -54,7 +54,8 @@ class Points(NamedTuple):
 
     def load(self, *place: Array) -> list[Array]:
         """Inside a kernel, a sample's coordinates and then any weight."""
-        valid, stored = self.has(*place), (0, *place[1:]) if self.shared else place
+        valid = self.has(*place)
+        stored: Sequence[Index] = (0, *place[1:]) if self.shared else place
         rows, length = self._rows(stored)
         numbers = [n for row in rows for n in memory.load_row(self.coordinates, row, length, valid)]
         if self.weights is not None:

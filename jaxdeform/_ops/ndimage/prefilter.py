@@ -32,12 +32,12 @@ def prefilter(x: Array, axes: int, order: int, mode: Mode) -> Array:
     centre, *sides = _taps(order, x.dtype)
     reach = len(sides)
     for axis in range(axes):
+        # Without the barriers, XLA would work out each pass's input anew for every tap.
         padded = repeat(x, axis, (reach, reach), _EXTENSIONS.get(mode, "reflect"))
-        # XLA would otherwise work out the padding anew for each tap.
         padded = lax.optimization_barrier(padded)
         at = functools.partial(_shifted, padded, axis, reach)
         terms = [tap * (at(-step) + at(step)) for step, tap in enumerate(sides, 1)]
-        x = total([*reversed(terms), centre * at(0)])  # the smallest first
+        x = lax.optimization_barrier(total([*reversed(terms), centre * at(0)]))  # smallest first
     return x
 
 

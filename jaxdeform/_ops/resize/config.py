@@ -11,15 +11,15 @@ from jaxdeform._ops.resize.kernels import Strips
 from jaxdeform._ops.resize.reference import in_order
 from jaxdeform._ops.resize.taps import Scaling
 from jaxdeform._runtime.op import Spec
-from jaxdeform._shapes.indexing import Shape, even_size
+from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 
 # A thread adds its taps one by one. Past this many, XLA's reduction is faster and rounds less.
 _MOST_TAPS = 64
 # Two axes at once multiply their taps. That pays up to these loads for each number of the larger
 # image, and while a thread's registers hold its column's taps.
 _MOST_LOADS, _MOST_COLUMN_TAPS = 6, 8
-_STRIP_ROWS = 8
-_LOADS_IN_FLIGHT = 16
+_STRIP_ROWS = 16  # which share the work of finding a column
+_WORDS_IN_FLIGHT = 32  # of a thread's loads. More would cost warps, by their registers.
 _THREADS_TO_FILL = 2**18  # as many as a large GPU holds at once
 
 
@@ -69,5 +69,6 @@ def _strips(y: Spec, axes: Sequence[int], taps: Sequence[int]) -> Strips:
     # Where a row is shorter than a warp, the warp's stores are contiguous only with no strips.
     rows = min(_STRIP_ROWS, y.size // width // _THREADS_TO_FILL) if row_vectors >= WARP else 1
     rows = even_size(height, max(rows, 1))
-    taps_in_flight = _LOADS_IN_FLIGHT // math.prod(taps[1:])
+    loads = _WORDS_IN_FLIGHT // cdiv(width * y.dtype.itemsize, 4)
+    taps_in_flight = loads // math.prod(taps[1:])
     return Strips(width, rows, max(taps_in_flight // taps[0], 1), taps_in_flight)
