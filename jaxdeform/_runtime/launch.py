@@ -136,9 +136,9 @@ class Launch:
         if self.wanted:
             return [avals[i].update(weak_type=False) for i in self.marked]
         operands = [ShapedArray(a.shape, a.dtype) for a in avals[: len(self.moving or avals)]]
-        reference = functools.partial(self.op.batched_reference, self.batch_axes)
+        blanks = self._mapped(self.op.over_batch(self.op.blanks, self.batch_axes))
         with sharding.without_mesh():
-            outputs = jax.eval_shape(self._mapped(reference), *operands)
+            outputs = jax.eval_shape(blanks, *operands)
         first, leading = avals[0], self.mapped_axes + self.batch_axes
         batch = first.sharding.update(spec=PartitionSpec(*first.sharding.spec[:leading]))
         return [

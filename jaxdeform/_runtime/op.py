@@ -84,6 +84,10 @@ class Op(abc.ABC):
     def reference(self, *operands: Any) -> Sequence[Array]:
         """The outputs for one example, in `jax.numpy`. This is the specification."""
 
+    def blanks(self, *operands: Any) -> Sequence[Array]:
+        """Arrays with the types of `reference`'s. An op that takes long to trace gives zeros."""
+        return self.reference(*operands)
+
     @abc.abstractmethod
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Any:
         """The `Config` for operands with one batch axis, whose gradients may be `wanted`."""

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from jaxdeform._runtime.op import AsIfLarge, Op, widen
+from jaxdeform._runtime.op import AsIfLarge, Op, Spec, widen
 from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 
 # The bytes of scratch for one chunk. A CPU is fastest on what its caches hold. An accelerator is
@@ -50,6 +50,7 @@ class Queries(NamedTuple):
       shared: a pytree that all queries read. `rows` may get it widened to float32.
       own: a pytree whose arrays have a row for each query.
       shape: of the output, which is the rows reshaped.
+      dtype: of the rows.
       scratch: for each query.
     """
 
@@ -57,6 +58,7 @@ class Queries(NamedTuple):
     shared: Any
     own: Any
     shape: Shape
+    dtype: jnp.dtype
     scratch: Scratch
 
     @property
@@ -125,7 +127,7 @@ class _Sizes:
 
     @classmethod
     def of(cls, queries: Queries) -> "_Sizes":
-        arrays = *jax.tree.leaves(queries.own), jax.eval_shape(queries.at_once)
+        arrays = *jax.tree.leaves(queries.own), Spec(queries.shape, queries.dtype)
         copies = 2 * sum(array.size * array.dtype.itemsize for array in arrays)
         return cls(queries.length, queries.scratch, copies)
 
@@ -140,6 +142,10 @@ class QueryOp(Op):
 
     def reference(self, *operands: Array) -> list[Array]:
         return [self.queries(*operands).at_once()]
+
+    def blanks(self, *operands: Array) -> list[Array]:
+        queries = self.queries(*operands)
+        return [jnp.zeros(queries.shape, queries.dtype)]
 
     def on_xla(
         self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None

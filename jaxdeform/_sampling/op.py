@@ -67,7 +67,7 @@ class SamplingOp(QueryOp):
             return self.combine(samples).astype(dtype)
 
         scratch = reference.scratch(self.sampler, x, points.coordinates)
-        return Queries(rows, x, points, self.output_shape(*operands), scratch)
+        return Queries(rows, x, points, self.output_shape(*operands), dtype, scratch)
 
     def select(self, operands: Sequence[Spec], wanted: Sequence[bool], device: Device) -> Config:
         x, points = jax.eval_shape(self.arrange, *operands)

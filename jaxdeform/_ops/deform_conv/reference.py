@@ -76,4 +76,4 @@ def deform_conv(
     shape = *offset.shape[:-1], kernel.shape[-1]
     columns = 2 * product.taps * product.channels * dtype.itemsize  # and their gradient
     sizes = Scratch(*(size + columns for size in scratch(sampler, x, points.coordinates)))
-    return Queries(rows, (x, product.matrix(kernel)), points, shape, sizes)
+    return Queries(rows, (x, product.matrix(kernel)), points, shape, dtype, sizes)

@@ -47,6 +47,9 @@ class Splat(Op):
     def reference(self, x: Array, flow: Array) -> list[Array]:
         return _transposed(self._warp.reference, x, flow)
 
+    def blanks(self, x: Array, flow: Array) -> list[Array]:
+        return [x]
+
     def on_xla(
         self, batch_axes: int, *operands: Array, form: AsIfLarge | None = None
     ) -> list[Array]:
