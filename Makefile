@@ -3,10 +3,14 @@ VENV ?= .venv
 COMPILER ?= .venv-compile
 # More requirements for the virtual environment, such as "jax==0.10.2 torchvision".
 WITH ?=
-# For `make test-compile`: whose ptxas, 12 or 13, and what it compiles for which cards. The cards
-# that get one program for each kernel have the L4's routes and instructions.
+# More arguments for `make test`'s pytest.
+TESTS ?=
+# For `make test-compile`: whose ptxas, 12 or 13, and what it compiles for which cards. An L4 also
+# gets every program on tensor cores. The cards that get only one program for each kernel have the
+# L4's routes and instructions.
 TOOLKIT ?= 13
-EVERY_PROGRAM ?= T4 L4 H100
+EVERY_PROGRAM ?= T4 H100
+TENSOR_CORES ?= L4
 EVERY_KERNEL ?= A100 RTX3090 B200 RTX5090
 MESHES ?= A100
 
@@ -21,7 +25,7 @@ MACHINE_CODE = tests/compile/test_machine_code.py
 .PHONY: test test-all test-compile test-notebooks test-porting notebooks docs pictures demo benchmark lint
 
 test: $(VENV)/installed
-	$(PYTEST) $(if $(CUDA),,-m 'not thorough')
+	$(PYTEST) $(if $(CUDA),,-m 'not thorough') $(TESTS)
 
 test-all: $(VENV)/installed
 	$(PYTEST)
@@ -31,6 +35,7 @@ test-all: $(VENV)/installed
 # Python 3.12 and later, compile for every card. Each card needs a process of its own.
 test-compile: $(COMPILER)/installed
 	for card in $(EVERY_PROGRAM); do $(COMPILE) --card $$card $(MACHINE_CODE) || exit; done
+	for card in $(TENSOR_CORES); do $(COMPILE) --card $$card $(MACHINE_CODE) -m 'tensor_cores or not thorough' || exit; done
 	for card in $(EVERY_KERNEL); do $(COMPILE) --card $$card $(MACHINE_CODE) -m 'not thorough' || exit; done
 	for card in $(MESHES); do $(COMPILE) --card $$card tests/compile --ignore $(MACHINE_CODE) || exit; done
 

@@ -13,13 +13,18 @@ from jax.experimental.mosaic.gpu import core
 import jaxdeform as jd
 from jaxdeform._mosaic import grid, memory, ptx, shared_memory, target
 from tests.compile.cards import CARDS, gpus, on_card
-from tests.support.harness import thorough
 from tests.support.launches import launched
 from tests.support.programs import EVERY_KERNEL, PROGRAMS
 from tests.support.routes import kernel_names
 
 
-@pytest.mark.parametrize("name", [n if n in EVERY_KERNEL else thorough(n) for n in PROGRAMS])
+def marked(name):
+    routes = [PROGRAMS[name].route_on(CARDS[card]) for card in ("T4", "L4")]
+    marks = [pytest.mark.thorough] * (name not in EVERY_KERNEL)
+    return pytest.param(name, marks=marks + [pytest.mark.tensor_cores] * (routes[0] != routes[1]))
+
+
+@pytest.mark.parametrize("name", list(map(marked, PROGRAMS)))
 def test_both_passes_compile(name, card):
     lowered = PROGRAMS[name].lowered(lambda types: on_card(card, types))
     assert set(kernel_names(lowered.as_text())) == PROGRAMS[name].route_on(CARDS[card])
@@ -77,6 +82,7 @@ def test_a_kernel_that_is_too_large_for_the_card_fails(card):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize("name", ["conv", "conv-edvr", "attention"])
 def test_a_route_states_what_mosaic_allocates(name, card, monkeypatch):
     def counted(buffers, count=core._smem_tree_size):

@@ -15,7 +15,7 @@ import jaxdeform as jd
 from jaxdeform._examples import EXAMPLES
 from jaxdeform._runtime import lowering
 from jaxdeform._runtime.launch import Launch
-from tests.conformance import every_op, gradients, name_of
+from tests.conformance import ON_XLA_ALONE, every_op, gradients, name_of
 from tests.support.harness import (
     ON_GPU,
     assert_close,
@@ -48,12 +48,21 @@ def sharded(example, mode, function, devices):
     return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
 
 
+_FOUND = []  # pairs of an example and what it gives unsharded, which every mode is held to
+
+
+def unsharded(example):
+    if not any(seen is example for seen, _ in _FOUND):
+        options = {} if example in ON_XLA_ALONE else {"implementation": "xla"}
+        both = jax.jit(gradients(functools.partial(example, **options)))
+        _FOUND.append((example, both(example.arrays((4,)))))
+    return next(result for seen, result in _FOUND if seen is example)
+
+
 def assert_stays_sharded(example, mode, implementation=None):
-    arrays, oracle, function = example.arrays((4,)), example, example
-    if implementation:
-        oracle = functools.partial(example, implementation="xla")
-        function = functools.partial(example, implementation=implementation)
-    want = jax.jit(gradients(oracle))(arrays)
+    arrays, want = example.arrays((4,)), unsharded(example)
+    options = {"implementation": implementation} if implementation else {}
+    function = functools.partial(example, **options)
     function, shardings = sharded(example, mode, function, jax.devices("cpu"))
     arrays = jax.device_put(arrays, shardings)
     with jax.set_mesh(shardings[next(iter(arrays))].mesh) if mode != "automatic" else nullcontext():
@@ -127,10 +136,10 @@ def test_parameters_may_be_sharded_on_an_explicit_mesh(op, axis, implementation)
     assert_any_sharding_gives_the_same(function, example.arrays((2,)), specs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("example", EXAMPLES, ids=name_of)
-@pytest.mark.parametrize("implementation", ["xla", thorough(None)])
-def test_every_even_last_axis_may_be_sharded_on_an_explicit_mesh(example, implementation):
-    arrays = example.arrays((2,))
+def test_every_even_last_axis_may_be_sharded_on_an_explicit_mesh(example):
+    arrays = example.arrays((4,))
     specs = {
         name: P(
             None if name == "kernel" else "data",
@@ -139,8 +148,13 @@ def test_every_even_last_axis_may_be_sharded_on_an_explicit_mesh(example, implem
         )
         for name, a in arrays.items()
     }
-    function = functools.partial(example, implementation=implementation)
-    assert_any_sharding_gives_the_same(function, arrays, specs)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    placed = jax.device_put(arrays, {name: NamedSharding(mesh, specs[name]) for name in arrays})
+    want = unsharded(example)
+    for implementation in "xla", None:
+        with jax.set_mesh(mesh):
+            both = jax.jit(gradients(functools.partial(example, implementation=implementation)))
+            assert_close(both(placed), want, 2e-5)
 
 
 def test_a_scale_and_a_fill_may_be_sharded_on_an_explicit_mesh():

@@ -11,8 +11,10 @@ from tests.support.scratch import CALLS, box_head, scratch_and_arrays
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(ON_GPU, reason="compiles for the CPU")]
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("implementation", [None, "xla"])
+# Both run the same definition. They differ in what the runtime saves, which is alike for all ops.
+@pytest.mark.parametrize(
+    ("name", "implementation"), [*((name, None) for name in CALLS), ("deform_conv", "xla")]
+)
 def test_scratch_grows_only_with_the_inputs_and_outputs(name, implementation):
     (usual, arrays), (tenfold, more_arrays) = (
         scratch_and_arrays(name, times, implementation) for times in (1, 10)

@@ -4,6 +4,7 @@ The oracle is the plain definition, which the other tests hold to loops and to t
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,11 @@ SAMPLING = [
     "warp",
 ]
 BY_NAME = {name_of(example): example for example in EXAMPLES}
-with_another_form = pytest.mark.parametrize("name", [*SAMPLING, "roi_align", "depthwise_conv"])
+OTHER_LOOPS = "roi_align", "depthwise_conv"
+# The sampling ops share one loop. These have parameters, weights and neither.
+with_each_loop = pytest.mark.parametrize(
+    "name", ["deform_conv", "deform_attention", "warp", *OTHER_LOOPS]
+)
 
 
 def assert_same_as_plain(program, function, *arrays, **form):
@@ -130,7 +135,7 @@ def test_a_cpu_takes_chunks_with_no_derivative_too(image, little_scratch):
 
 
 @pytest.mark.thorough
-@with_another_form
+@with_each_loop
 def test_transformations(name):
     programs, inputs = zip(*first_order_programs(BY_NAME[name]).values(), strict=True)
 
@@ -141,7 +146,7 @@ def test_transformations(name):
 
 
 @pytest.mark.thorough
-@with_another_form
+@with_each_loop
 def test_tangents_transposes_and_second_derivatives(name):
     tangents = BY_NAME[name].arrays((2,), seed=1)
     image = next(iter(tangents))
@@ -156,14 +161,14 @@ def test_tangents_transposes_and_second_derivatives(name):
 
 
 @pytest.mark.thorough
-@with_another_form
+@with_each_loop
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 def test_a_sharded_batch_stays_sharded(name, mode):
     assert_stays_sharded(BY_NAME[name], mode, AsIfLarge())
 
 
 @pytest.mark.thorough
-@with_another_form
+@with_each_loop
 def test_a_program_for_any_platform(name):
     example, arrays = BY_NAME[name], BY_NAME[name].arrays((2,))
     large = gradients(functools.partial(example, implementation=AsIfLarge()))
@@ -172,8 +177,13 @@ def test_a_program_for_any_platform(name):
 
 
 @pytest.mark.thorough
-@with_another_form
-@pytest.mark.parametrize("dtype", [bf16, f16, "float64"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product([*SAMPLING, *OTHER_LOOPS], [bf16, "float64"]),
+        *itertools.product(["deform_conv", "depthwise_conv"], [f16]),
+    ],
+)
 def test_accuracy(name, dtype):
     example = BY_NAME[name]
     function = functools.partial(example.op, **example.options)

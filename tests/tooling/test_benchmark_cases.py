@@ -34,12 +34,12 @@ from tests.support.harness import ON_GPU
 LEVELS = (6, 7), (3, 4)
 CASES = {
     "conv": deform_conv.Case((2, 7, 6, 8), 4, stride=2, offset_groups=2),
-    "grouped conv": deform_conv.Case((1, 5, 6, 8), 4, groups=2),
+    "grouped conv": deform_conv.Case((1, 5, 6, 8), 4, groups=2, with_deformops=True),
     "aggregate": sampling.Aggregate((2, 5, 6, 8), 2),
     "encoder": sampling.Attention(2, LEVELS, heads=2, depth=4),
     "decoder": sampling.Attention(2, LEVELS, 5, heads=2, depth=4),
-    "image": sampling.Warp((2, 6, 7, 3)),
     "volume": sampling.Warp((1, 5, 6, 7, 1)),
+    "image": sampling.Warp((2, 6, 7, 3)),
     "pyramid": roi_align.Case(2, 40, 2, 3, (8, 16, 32), (512, 640)),
     "one map": roi_align.Case(2, 40, 3, 2, (16,), (48, 64)),
     "depthwise": depthwise_conv.Case((2, 7, 6, 4), 3, stride=2),
@@ -128,11 +128,19 @@ def test_what_is_autotuned_alone_does_not_compile_beside_others():
     assert traced
 
 
+# float32 holds a peer closest. One case of each class then takes its branches for 16 bits.
+ONE_OF_A_CLASS = {type(case): name for name, case in CASES.items()} | {
+    depthwise_conv.Case: "causal"
+}
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_every_peer_passes_its_check(case, dtype):
-    results = case.measure(run(dtype))
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "float32") for name in CASES), *((n, "bfloat16") for n in ONE_OF_A_CLASS.values())],
+)
+def test_every_peer_passes_its_check(name, dtype):
+    results = CASES[name].measure(run(dtype))
     peers = [result for result in results.values() if result.role == "peer"]
     assert {name: r.failure for name, r in results.items() if r.failure} == {}
     assert peers and all(peer.error is not None and peer.device_us for peer in peers)
