@@ -5,12 +5,12 @@ COMPILER ?= .venv-compile
 WITH ?=
 # More arguments for `make test`'s pytest.
 TESTS ?=
-# For `make test-compile`: whose ptxas, 12 or 13, and what it compiles for which cards. An L4 also
-# gets every program on tensor cores. The cards that get only one program for each kernel have the
-# L4's routes and instructions.
+# For `make test-compile`: whose ptxas, 12 or 13, and what it compiles for which cards. A T4 gets
+# every program. The next get one for each kernel, and all that take routes which a T4 lacks. The
+# cards that get only one for each kernel have the L4's routes and instructions.
 TOOLKIT ?= 13
-EVERY_PROGRAM ?= T4 H100
-TENSOR_CORES ?= L4
+EVERY_PROGRAM ?= T4
+TENSOR_CORES ?= L4 H100
 EVERY_KERNEL ?= A100 RTX3090 B200 RTX5090
 MESHES ?= A100
 

@@ -19,9 +19,9 @@ from tests.support.routes import kernel_names
 
 
 def marked(name):
-    routes = [PROGRAMS[name].route_on(CARDS[card]) for card in ("T4", "L4")]
+    on_t4, on_hopper = (PROGRAMS[name].route_on(CARDS[card]) for card in ("T4", "H100"))
     marks = [pytest.mark.thorough] * (name not in EVERY_KERNEL)
-    return pytest.param(name, marks=marks + [pytest.mark.tensor_cores] * (routes[0] != routes[1]))
+    return pytest.param(name, marks=marks + [pytest.mark.tensor_cores] * (on_t4 != on_hopper))
 
 
 @pytest.mark.parametrize("name", list(map(marked, PROGRAMS)))
