@@ -36,6 +36,7 @@ class SplineSampler(PaddedSampler):
     """Coordinates are in pixels, in the order of the axes."""
 
     joins_ends: bool  # "wrap", in which the last pixel and the first are one position
+    stays_inside: bool  # "constant" at order 1, in which only samples between the pixels count
     origin: int  # the pixel that has the coordinate 0, along each axis
 
     op_name = "map_coordinates"
@@ -43,7 +44,9 @@ class SplineSampler(PaddedSampler):
     @classmethod
     def of(cls, shape: Shape, order: int, mode: Mode, origin: int) -> "SplineSampler":
         interpolation = BSpline(order) if order > 1 else (NEAREST, LINEAR)[order]
-        return cls((shape,), "zeros", interpolation, *_PADDING[mode], mode == "wrap", origin)
+        inside = mode == "constant" and order == 1
+        padding = _PADDING["grid-constant" if inside else mode]
+        return cls((shape,), "zeros", interpolation, *padding, mode == "wrap", inside, origin)
 
     @property
     def folds(self) -> bool:
@@ -71,11 +74,17 @@ class SplineSampler(PaddedSampler):
             wrapped = modulo(low, max_dim(last, 1))
             wrapped = jnp.where((wrapped == 0) & whole & (low < 0), wrapped + last, wrapped)
             low = jnp.where((low == last) & whole, low, wrapped)
+        if self.stays_inside:  # so the last pixel takes the slope that leads up to it
+            ends = (low == size - 1) & (fraction == 0)
+            low, fraction = jnp.where(ends, low - 1, low), jnp.where(ends, fraction + 1, fraction)
+            slope = jnp.where(low < 0, 0 * slope, slope)
         return Axis(low, fraction, slope, size)
 
     def _first_corner(self, position: Axis) -> Axis:
         reflects = self.padding_mode == "reflection"
         low, fraction, slope, size = self.reflect(position) if reflects else position
+        if reflects and not exceeds(size, 1):  # whose reflections are a period of two long
+            low = jnp.minimum(low, size - 1)
         if self.span == 1:
             low, fraction, slope = self._nearest(position), 0 * fraction, 0.0  # NaN stays
         elif self.span % 2:  # such a spline is centred on the nearest pixel

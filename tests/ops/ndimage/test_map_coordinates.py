@@ -77,6 +77,8 @@ def test_values_and_gradients_on_xla(order, mode):
     ("shape", "order", "mode", "dtype"),
     [
         ((17,), 2, "reflect", f32),
+        ((1, 4), 1, "mirror", f32),
+        thorough((3, 1), 2, "wrap", f32),
         thorough((17,), 5, "wrap", f32),
         thorough((5, 6), 0, "mirror", f32),
         thorough((5, 6), 1, "nearest", f16),
@@ -214,6 +216,15 @@ def test_a_nan_outside_reaches_neither_the_inside_nor_its_gradient():
     x, at = np.float32([1, 2, 4]), np.float32([[0.5, 1.5, 2.5]])
     value, (dx, dat) = jax.value_and_grad(inside, (0, 1))(x, at)
     assert (value, dx.tolist(), dat.tolist()) == (4.5, [0.5, 1, 0.5], [[1, 2, 0]])
+
+
+def test_the_outermost_points_take_the_slopes_inside_them(implementation):
+    def total(x, at):
+        return map_coordinates(x, at, order=1, implementation=implementation).sum()
+
+    x, at = np.float32([[1, 2, 5]]), np.float32([[0, 0, 0], [0, 2, 2.5]])
+    value, (dx, dat) = jax.value_and_grad(total, (0, 1))(x, at)
+    assert (value, dx.tolist(), dat.tolist()) == (6, [[1, 0, 1]], [[0, 0, 0], [1, 3, 0]])
 
 
 def test_coordinates_broadcast_and_may_be_one_point():
