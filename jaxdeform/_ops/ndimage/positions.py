@@ -83,7 +83,7 @@ class SplineSampler(PaddedSampler):
     def _first_corner(self, position: Axis) -> Axis:
         reflects = self.padding_mode == "reflection"
         low, fraction, slope, size = self.reflect(position) if reflects else position
-        if reflects and not exceeds(size, 1):  # whose reflections are a period of two long
+        if reflects and not exceeds(size, 1):  # `reflect` gives one pixel a period of two
             low = jnp.minimum(low, size - 1)
         if self.span == 1:
             low, fraction, slope = self._nearest(position), 0 * fraction, 0.0  # NaN stays
