@@ -146,7 +146,7 @@ def values(sampler: Sampler, x: Array, chunk: Chunk, coordinates: Array) -> Arra
     rows = []
     for pixel, inside in stencil.pixels():
         row = x[:, 0].at[pixel].get(mode="clip", wrap_negative_indices=False).astype(dtype)
-        rows.append(row if sampler.folds else jnp.where(inside[:, None], row, 0))
+        rows.append(row if sampler.reads_only_inside else jnp.where(inside[:, None], row, 0))
     # Axis by axis: with a coefficient for each corner, XLA would store the fractions.
     for axis in reversed(stencil.axes):
         weights = sampler.interpolation.weights(axis.fraction[:, None])

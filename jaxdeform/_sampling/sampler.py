@@ -186,6 +186,11 @@ class Sampler(abc.ABC):
         """Whether such a corner reads a pixel inside instead, which `fold` names."""
         return False
 
+    @property
+    def reads_only_inside(self) -> bool:
+        """Whether no sample that the op returns gives weight to a corner outside."""
+        return self.folds
+
     def fold(self, index: Array, size: int) -> Array:
         return index
 

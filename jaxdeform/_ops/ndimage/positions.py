@@ -52,6 +52,10 @@ class SplineSampler(PaddedSampler):
     def folds(self) -> bool:
         return self.padding_mode != "zeros" and self.span > 1 and not self.margin
 
+    @property
+    def reads_only_inside(self) -> bool:
+        return self.folds or self.stays_inside
+
     def fold(self, index: Array, size: Any) -> Array:
         """A corner is less than `span` outside, so on a longer axis it needs no division."""
         if self.padding_mode == "border" or not exceeds(size, self.span):
