@@ -10,6 +10,7 @@ from jax.extend import backend
 # cards from Ampere on, among them every RTX, have 99 or more.
 _KILOBYTES = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (9, 0): 227, (10, 0): 227}
 _MOST_BYTES = 1024 * max(_KILOBYTES.values())
+THREADS_TO_FILL = 2**18  # as many as a large GPU holds at once
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ import dataclasses
 from jaxdeform._mosaic.memory import vector_width
 from jaxdeform._mosaic.ptx import VECTOR_BYTES
 from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._runtime.device import THREADS_TO_FILL
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.gather import Gather
 from jaxdeform._sampling.image_gradient import ImageGradient
@@ -17,7 +18,6 @@ from jaxdeform._shapes.indexing import cdiv
 
 # Two samples are eight loads in 2-D. More cost registers, and so the warps that hide the wait.
 _SAMPLES_IN_FLIGHT = 2
-_THREADS_TO_FILL = 2**18  # as many as a large GPU holds at once
 # With 16 to 128 queries a block, four rows of them make a patch that is about square.
 _PATCH_HEIGHT = 4
 # Under this many samples a cell, as in a decoder or under a stride, few share a cache line.
@@ -38,7 +38,7 @@ def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:
     # Lanes with no sample still go through a stencil's arithmetic, which costs about as much as a
     # sample's slab. So a subwarp keeps at least a slab for each of its lanes.
     fewest, owners = max(in_flight, cdiv(subwarp.lanes, subwarp.slabs)), subwarp.lanes
-    while owners // 2 >= fewest and points.count * subwarp.lanes < _THREADS_TO_FILL * owners:
+    while owners // 2 >= fewest and points.count * subwarp.lanes < THREADS_TO_FILL * owners:
         owners //= 2
     return Gather(subwarp, in_flight, owners)
 

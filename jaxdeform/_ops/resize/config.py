@@ -10,6 +10,7 @@ from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._ops.resize.kernels import Strips
 from jaxdeform._ops.resize.reference import in_order
 from jaxdeform._ops.resize.taps import Scaling
+from jaxdeform._runtime.device import THREADS_TO_FILL
 from jaxdeform._runtime.op import Spec
 from jaxdeform._shapes.indexing import Shape, cdiv, even_size
 
@@ -20,7 +21,6 @@ _MOST_TAPS = 64
 _MOST_LOADS, _MOST_COLUMN_TAPS = 6, 8
 _STRIP_ROWS = 16  # which share the work of finding a column
 _WORDS_IN_FLIGHT = 32  # of a thread's loads. More would cost warps, by their registers.
-_THREADS_TO_FILL = 2**18  # as many as a large GPU holds at once
 
 
 class Step(NamedTuple):
@@ -67,7 +67,7 @@ def _strips(y: Spec, axes: Sequence[int], taps: Sequence[int]) -> Strips:
     width = vector_width(y.dtype, math.prod(y.shape[axes[-1] + 2 :]))
     height, row_vectors = y.shape[axes[0] + 1], math.prod(y.shape[axes[0] + 2 :]) // width
     # Where a row is shorter than a warp, the warp's stores are contiguous only with no strips.
-    rows = min(_STRIP_ROWS, y.size // width // _THREADS_TO_FILL) if row_vectors >= WARP else 1
+    rows = min(_STRIP_ROWS, y.size // width // THREADS_TO_FILL) if row_vectors >= WARP else 1
     rows = even_size(height, max(rows, 1))
     loads = _WORDS_IN_FLIGHT // cdiv(width * y.dtype.itemsize, 4)
     taps_in_flight = loads // math.prod(taps[1:])
