@@ -48,15 +48,16 @@ def sharded(example, mode, function, devices):
     return function, {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
 
 
-_FOUND = []  # pairs of an example and what it gives unsharded, which every mode is held to
+_UNSHARDED = {}
 
 
 def unsharded(example):
-    if not any(seen is example for seen, _ in _FOUND):
+    """What a batch of four gives on one device. It is found once, for all the ways to shard."""
+    if (key := repr(example)) not in _UNSHARDED:
         options = {} if example in ON_XLA_ALONE else {"implementation": "xla"}
         both = jax.jit(gradients(functools.partial(example, **options)))
-        _FOUND.append((example, both(example.arrays((4,)))))
-    return next(result for seen, result in _FOUND if seen is example)
+        _UNSHARDED[key] = both(example.arrays((4,)))
+    return _UNSHARDED[key]
 
 
 def assert_stays_sharded(example, mode, implementation=None):
@@ -110,9 +111,9 @@ def test_a_broadcast_array_leaves_the_other_sharded(kind, shared, implementation
     assert_close(compiled(arrays), want, 2e-5)
 
 
-def assert_any_sharding_gives_the_same(function, arrays, specs, kind=AxisType.Explicit):
+def assert_any_sharding_gives_the_same(function, arrays, specs, kind=AxisType.Explicit, want=None):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
-    want = jax.jit(gradients(function))(arrays)
+    want = want or jax.jit(gradients(function))(arrays)
     placed = {
         name: jax.device_put(a, NamedSharding(mesh, specs[name])) for name, a in arrays.items()
     }
@@ -148,13 +149,9 @@ def test_every_even_last_axis_may_be_sharded_on_an_explicit_mesh(example):
         )
         for name, a in arrays.items()
     }
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
-    placed = jax.device_put(arrays, {name: NamedSharding(mesh, specs[name]) for name in arrays})
-    want = unsharded(example)
     for implementation in "xla", None:
-        with jax.set_mesh(mesh):
-            both = jax.jit(gradients(functools.partial(example, implementation=implementation)))
-            assert_close(both(placed), want, 2e-5)
+        function = functools.partial(example, implementation=implementation)
+        assert_any_sharding_gives_the_same(function, arrays, specs, want=unsharded(example))
 
 
 def test_a_scale_and_a_fill_may_be_sharded_on_an_explicit_mesh():

@@ -129,15 +129,16 @@ def test_what_is_autotuned_alone_does_not_compile_beside_others():
 
 
 # float32 holds a peer closest. One case of each class then takes its branches for 16 bits.
-ONE_OF_A_CLASS = {type(case): name for name, case in CASES.items()} | {
-    depthwise_conv.Case: "causal"
-}
+IN_16_BITS = (
+    *("grouped conv", "aggregate", "decoder", "image", "one map", "causal", "packed"),
+    *("flow", "splat", "resize", "cubic", "ocr", "between"),
+)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "float32") for name in CASES), *((n, "bfloat16") for n in ONE_OF_A_CLASS.values())],
+    [*((name, "float32") for name in CASES), *((n, "bfloat16") for n in IN_16_BITS)],
 )
 def test_every_peer_passes_its_check(name, dtype):
     results = CASES[name].measure(run(dtype))
