@@ -1,8 +1,10 @@
 """Chooses between a launch's kernels and XLA, once the program's device is known."""
 
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -92,8 +94,22 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str | None) -> Any:
         if sharding.spans_devices(ctx):
             return mlir.lower_fun(shardable.on_automatic_mesh)(ctx, *values)
         # Pallas keeps a kernel's body, and so the tracers whose shapes that reads. None is used.
-        with jax.enable_x64(False), jax.check_tracer_leaks(False), building:
+        with jax.enable_x64(False), jax.check_tracer_leaks(False), building, _no_collections():
             return mlir.lower_fun(functools.partial(launch.on_kernels, device))(ctx, *values)
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A kernel is thousands of equations that all stay alive. Python's garbage collector would
+    spend a fifth of the time on going over them again and again.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _unsharded(avals: Sequence[Any]) -> list[ShapedArray]:

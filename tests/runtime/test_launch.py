@@ -1,6 +1,7 @@
 """Which implementation runs, and how it behaves under JAX's transformations."""
 
 import functools
+import gc
 import re
 import warnings
 
@@ -150,6 +151,19 @@ def test_an_example_too_large_to_index_is_refused():
     im2col = functools.partial(jd.deform_im2col, kernel_size=(1, 1))
     with pytest.raises(ValueError, match=r"the kernels count to 2\*\*31"):
         kernels_in(im2col, x, x)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_lowering_leaves_the_garbage_collector_as_it_was(enabled, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if enabled else gc.disable)()
+    assert kernels_in(positional(None), *TINY.arrays().values()) == ["gather_columns"]
+    assert gc.isenabled() == enabled
+
+    too_large = jax.ShapeDtypeStruct((2**15, 2**15, 2), bf16)
+    with pytest.raises(ValueError, match="the kernels count to"):
+        kernels_in(functools.partial(jd.deform_im2col, kernel_size=(1, 1)), too_large, too_large)
+    assert gc.isenabled() == enabled
 
 
 @needs_gpu
