@@ -74,8 +74,10 @@ def _stacked(coordinates: Array | list[Array]) -> Array:
 
 def _extend(image: Array, margin: int, mode: Mode, fills: Array) -> Array:
     if margin and mode == "grid-constant":
-        channels = zip(jnp.unstack(image, axis=-1), jnp.unstack(fills), strict=True)
-        return jnp.stack([jnp.pad(c, margin, constant_values=fill) for c, fill in channels], -1)
+        # JAX cannot differentiate `pad` to its value alone.
+        pads = [(margin, margin)] * (image.ndim - 1) + [(0, 0)]
+        inside = jnp.pad(jnp.ones(image.shape, bool), pads)
+        return jnp.where(inside, jnp.pad(image, pads), lax.broadcast_to_rank(fills, image.ndim))
     for axis in range(image.ndim - 1 if margin else 0):
         image = repeat(image, axis, (margin, margin), "edge")
     return image

@@ -199,6 +199,21 @@ def test_order_0_keeps_large_labels_exactly(mode):
     assert map_coordinates([True, False], [[0, 1, 5]], **options).tolist() == [True, False, False]
 
 
+@pytest.mark.parametrize("order", [1, 3])
+@pytest.mark.parametrize("mode", ["constant", "grid-constant"])
+def test_the_gradient_to_cval_alone(mode, order):
+    """The result is linear in `cval`."""
+    x, at = normal(0, (4, 5)), np.float32([[-0.5, 7, 1.25], [2, 1, 0.5]])
+    got = jax.grad(lambda cval: map_coordinates(x, at, order=order, mode=mode, cval=cval).sum())
+    want = ndimage.map_coordinates(np.zeros(x.shape), at, order=order, mode=mode, cval=1)
+    assert_allclose(got(0.0), want.sum(), rtol=1e-5)
+
+
+def test_booleans_are_rounded():
+    got = map_coordinates([False, True], [[0.2, 0.7, 1]], order=1)
+    assert got.tolist() == [False, True, True]
+
+
 @pytest.mark.thorough
 @every_mode
 def test_hostile_positions(mode, implementation):
