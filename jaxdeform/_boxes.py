@@ -36,7 +36,7 @@ def intersection_and_union(a: Corners, b: Corners) -> tuple[Array, Array]:
 
 
 def area(box: Corners) -> Array:
-    """An inverted box is empty. A side of zero has a slope, as in torch, so that it can grow."""
+    """An inverted box is empty. A side of zero has a slope, so that it can grow."""
     x1, y1, x2, y2 = box
     width, height = (jnp.where(side < 0, 0, side) for side in (x2 - x1, y2 - y1))
     return width * height

@@ -58,13 +58,15 @@ def divides(name: str, count: int, whole: int, what: str) -> None:
         raise ValueError(f"{name} must divide {what} ({whole}), but it is {count}.")
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: Any, infinite: bool = False) -> float:
     value = plain(value)
     is_scalar = jnp.isscalar(value) and not isinstance(value, Tracer | str)
     if not is_scalar or np.iscomplexobj(value):
         raise TypeError(f"{name} must be a number, real and known while tracing, not {value!r}.")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, but it is {value}.")
+    if math.isnan(value) or (math.isinf(value) and not infinite):
+        raise ValueError(
+            f"{name} must be {'a number' if infinite else 'finite'}, but it is {value}."
+        )
     return float(value)
 
 
@@ -100,13 +102,19 @@ def floating(name: str, array: ArrayLike) -> Array:
 
 
 def real(name: str, array: ArrayLike) -> Array:
-    """Floats or integers, in float32 at least."""
+    """Floats or integers, as float64 if they have 64 bits, and otherwise as float32."""
     if array is None:
         raise TypeError(f"{name} must be an array of real numbers, but it is None.")
     array = as_array(array)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} must be an array of real numbers, but its dtype is {array.dtype}.")
-    return array if array.dtype in (jnp.float32, jnp.float64) else array.astype(jnp.float32)
+    return array.astype(jnp.float64 if array.dtype.itemsize == 8 else jnp.float32)
+
+
+def empty_as(array: ArrayLike, dtype: Any) -> Array:
+    """An array as it is, but an empty one as `dtype`, since NumPy makes `[]` floats."""
+    array = as_array(array)
+    return array if array.size else array.astype(dtype)
 
 
 def image(x: Array, rank: int) -> tuple[Shape, Shape, int]:

@@ -15,6 +15,8 @@ from jax.export import is_symbolic_dim
 def as_array(value: Any) -> Array:
     """From a JAX array, a NumPy array or a torch tensor."""
     value = from_tensor(value)
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:  # as FITS and NIfTI files may be
+        value = value.astype(value.dtype.newbyteorder())
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu" and value.size:
         _check_narrowing(value)
     return jnp.asarray(value)

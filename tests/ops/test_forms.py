@@ -64,6 +64,13 @@ def test_tensors_as_arrays(example):
     assert_array_equal(example(tensors), example(arrays), strict=True)
 
 
+@every_op
+def test_arrays_in_the_other_byte_order(example):
+    arrays = example.arrays((2,))
+    swapped = {name: np.asarray(a, a.dtype.newbyteorder()) for name, a in arrays.items()}
+    assert_array_equal(example(swapped), example(arrays), strict=True)
+
+
 def test_transformers_name_for_bilinear():
     example = next(e for e in EXAMPLES if e.op is jd.deform_attention)
     arrays = example.arrays((2,))

@@ -7,7 +7,6 @@ from jaxdeform._ops.assign.op import Assign
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.forms import as_array
 
 
 def assign(
@@ -37,7 +36,7 @@ def assign(
     if cost.ndim < 2:
         raise ValueError(f"cost must be (..., rows, columns), but its shape is {cost.shape}.")
     if mask is not None:
-        mask, shape = as_array(mask), (*cost.shape[:-2], cost.shape[-1])
+        mask, shape = checks.empty_as(mask, bool), (*cost.shape[:-2], cost.shape[-1])
         if mask.dtype != bool:
             raise TypeError(f"mask must be booleans, true for real columns, not {mask.dtype}.")
         if mask.shape != shape:

@@ -29,7 +29,10 @@ def checked_fill(value: Any, x: Array, padding_mode: PaddingMode) -> Any:
         raise ValueError(f'fill_value needs padding_mode="zeros", but that is "{padding_mode}".')
     if traced:
         if not floats and fill.dtype != x.dtype:
-            raise TypeError(f"A traced fill_value must be {x.dtype}, as x is, not {fill.dtype}.")
+            raise TypeError(
+                f"A traced fill_value must be {x.dtype}, as x is, not {fill.dtype}. Convert it "
+                "with astype, or make it a static argument of jit."
+            )
         return fill
     if not all(holds(x.dtype, number) for number in fill.ravel().tolist()):
         raise ValueError(f"fill_value is {value!r}, which x's dtype {x.dtype} cannot hold.")

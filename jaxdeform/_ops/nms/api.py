@@ -14,7 +14,7 @@ from jaxdeform._ops.nms.op import Nms
 from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.forms import as_array, plain
+from jaxdeform._shapes.forms import is_int, plain
 
 
 def nms(
@@ -52,7 +52,7 @@ def nms(
       ([0, 2, 0], [True, True, False])
     """
     boxes, scores = checked_boxes("boxes", boxes), checks.real("scores", scores)
-    labels = None if classes is None else as_array(classes)
+    labels = None if classes is None else checks.empty_as(classes, jnp.int32)
     if labels is not None and not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"classes must be an array of integers, but its dtype is {labels.dtype}.")
     for name, array in {"scores": scores, "classes": labels}.items():
@@ -66,16 +66,19 @@ def nms(
         raise ValueError(f"iou_threshold must be from 0 to 1, but it is {iou_threshold}.")
     least = None if score_threshold is None else _threshold("score_threshold", score_threshold)
     if max_outputs is not None:
-        checks.positive("max_outputs", max_outputs := plain(max_outputs))
+        if not is_int(max_outputs := plain(max_outputs)) or max_outputs < 0:
+            raise ValueError(f"max_outputs must be an int from 0 on, but it is {max_outputs!r}.")
         checks.addressable("The result", (*scores.shape[:-1], max_outputs))
     check_implementation(implementation)
+    if max_outputs == 0:
+        boxes, scores, labels = boxes[..., :0, :], scores[..., :0], None
     op, thresholds = Nms(max_outputs or boxes.shape[-2]), jax.device_put((iou_threshold, least))
     return _nms(op, implementation, boxes, scores, labels, *thresholds)
 
 
 def _threshold(name: str, value: Any) -> Any:
     if not isinstance(value, Tracer):
-        return checks.number(name, value)
+        return checks.number(name, value, infinite=True)
     if value.shape:
         raise ValueError(f"{name} must be one number, but its shape is {value.shape}.")
     return value

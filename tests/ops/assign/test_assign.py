@@ -101,6 +101,15 @@ def test_float64_decides_what_float32_cannot():
     assert (rows.dtype, rows.tolist()) == (np.int32, [1, 0])
 
 
+def test_64_bit_integers_decide_it_too():
+    with jax.enable_x64(True):
+        assert jd.assign(np.eye(2, dtype=np.int64) + 2**40)[0].tolist() == [1, 0]
+
+
+def test_the_mask_of_no_columns_may_be_an_empty_list():
+    assert jd.assign(np.ones((3, 0)), mask=[])[1].shape == (0,)
+
+
 def test_it_exports_for_any_size():
     program = export.export(jax.jit(jd.assign))(
         jax.ShapeDtypeStruct(export.symbolic_shape("r, c"), "f4")

@@ -46,6 +46,12 @@ def test_areas_are_float32_whatever_the_boxes(dtype):
     assert (y.dtype, y.item()) == (np.float32, 0.25)
 
 
+def test_64_bit_integers_keep_their_low_bits():
+    with jax.enable_x64(True):
+        boxes = np.int64([[0, 0, 10, 10], [1, 1, 11, 11]]) + 10**8
+        assert_allclose(jd.box_iou(boxes[:1], boxes[1:]), [[81 / 119]])
+
+
 def test_a_nan_stays_with_its_box():
     a = np.float32([[0, 0, np.nan, 1], [0, 0, 1, 1]])
     assert np.isnan(jd.box_iou(a, a)).tolist() == [[True, True], [True, False]]

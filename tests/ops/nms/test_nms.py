@@ -100,7 +100,14 @@ def test_padding_is_not_kept_and_drops_nothing(implementation):
     scores = [np.nan, -np.inf, 9, 1, 0.5, np.inf]
     assert kept(boxes, scores, 0.5, implementation=implementation) == [5, 3, 4]
     assert kept(boxes, scores, 0.5, score_threshold=0.5) == [5, 3]
-    assert kept(boxes[:0], scores[:0], 0.5) == kept(boxes[:0], scores[:0], 0.5, max_outputs=2) == []
+    assert kept(boxes, scores, 0.5, score_threshold=-np.inf) == [5, 3, 4]
+
+
+@pytest.mark.parametrize(("count", "most"), [(0, None), (0, 0), (0, 2), (2, 0)])
+def test_no_boxes_or_no_outputs(count, most, implementation):
+    options = {"max_outputs": most, "classes": [7] * count, "implementation": implementation}
+    indices, valid = jd.nms(np.ones((count, 4)), [1.0] * count, 0.5, **options)
+    assert (indices.tolist(), valid.tolist()) == ([0] * (most or 0), [False] * (most or 0))
 
 
 def test_thresholds_may_be_traced():
@@ -134,7 +141,8 @@ def test_it_exports_for_any_number_of_boxes():
         ({"classes": [1]}, ValueError, "classes must have shape"),
         ({"iou_threshold": 50}, ValueError, "from 0 to 1"),
         ({"score_threshold": "0.5"}, TypeError, "score_threshold must be a number"),
-        ({"max_outputs": -1}, ValueError, "max_outputs must be a positive int"),
+        ({"max_outputs": -1}, ValueError, "max_outputs must be an int from 0 on"),
+        ({"score_threshold": np.nan}, ValueError, "score_threshold must be a number"),
     ],
 )
 def test_bad_input_is_named(change, error, message):
