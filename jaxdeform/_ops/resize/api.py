@@ -1,5 +1,7 @@
 """`resize`: its documentation, and the checks of its arguments."""
 
+import operator
+import warnings
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -13,7 +15,8 @@ from jaxdeform._runtime.call import call
 from jaxdeform._runtime.op import Implementation, check_implementation
 from jaxdeform._sampling.interpolation import CUBIC, LINEAR, NEAREST, Cubic
 from jaxdeform._shapes import checks
-from jaxdeform._shapes.forms import as_array, plain
+from jaxdeform._shapes.forms import as_array, is_int, plain
+from jaxdeform._shapes.indexing import Shape
 from jaxdeform._shapes.window import image_size
 
 Mode = Literal["linear", "cubic", "nearest"]
@@ -71,8 +74,25 @@ def resize(
             f"{image} to {size}."
         )
     checks.addressable("The output", (*batch, *size, channels))
+    if _looks_channels_first((*image, channels), size):
+        warnings.warn(
+            f"resize reads x {x.shape} as an image of {image}.{checks.channels_first(True)}",
+            stacklevel=2,
+        )
     interpolation = (_ANTIALIASED if flags[1] else _MODES)[mode]
     pairs = zip(image, size, strict=True)
     op = Resize(tuple(Scaling(*pair, interpolation, *flags) for pair in pairs))
     default: Implementation = "xla" if mode == "nearest" else None
     return call(op, implementation or default, len(batch), x)[0]
+
+
+def _looks_channels_first(x: Shape, size: Shape) -> bool:
+    """Whether it would change every axis and distort the image, and that reading would not."""
+
+    def distortion(image: Shape) -> float:
+        scales = [new / old for new, old in zip(size, image, strict=True)]
+        return max(scales) / min(scales)
+
+    if not all(is_int(n) and n > 4 for n in x[1:]) or any(map(operator.eq, x, size)):
+        return False
+    return distortion(x[:-1]) > 3 * distortion(x[1:])

@@ -4,12 +4,12 @@ They depend on the sizes alone. So NumPy finds them, in float64, and a long axis
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdeform._sampling.interpolation import Interpolation
+from jaxdeform._shapes.indexing import cdiv
 
 
 class Taps(NamedTuple):
@@ -45,11 +45,11 @@ class Scaling:
         return _by_row(rows.ravel(), columns.ravel(), weights.ravel(), self.outputs)
 
     @property
-    def _step(self) -> float:
-        """The pixels from one output to the next."""
+    def _step(self) -> tuple[int, int]:
+        """The pixels from one output to the next, as a numerator and a denominator."""
         if self.align_corners:
-            return (self.source - 1) / (self.target - 1) if self.target > 1 else 0
-        return self.source / self.target
+            return (self.source - 1, self.target - 1) if self.target > 1 else (0, 1)
+        return self.source, self.target
 
     def _plain(self) -> Taps:
         """A tap that falls outside reads the outermost pixel."""
@@ -69,12 +69,14 @@ class Scaling:
 
     def _stretched(self) -> Taps:
         """The interpolation is as much wider as the axis shrinks, and taps outside are dropped."""
-        width = max(self._step, 1)
-        reach = width * self.interpolation.span / 2
+        # In integers, as above. A pixel is `2 * below` units long.
+        (above, below), span = self._step, self.interpolation.span
+        width = 2 * max(above, below)
         # torch has these centres even with `align_corners`.
-        centres = self._step * (np.arange(self.target)[:, None] + 0.5) - 0.5
-        pixels = np.floor(centres - reach).astype(int) + 1 + np.arange(math.ceil(2 * reach))
-        weights = _at_distance(self.interpolation, abs(pixels - centres) / width)
+        centres = above * (2 * np.arange(self.target)[:, None] + 1) - below
+        first = (centres - span * width // 2) // (2 * below) + 1
+        pixels = first + np.arange(cdiv(span * width, 2 * below))
+        weights = _at_distance(self.interpolation, abs(2 * below * pixels - centres) / width)
         weights *= (pixels >= 0) & (pixels < self.source)
         return Taps(pixels.clip(0, self.source - 1), weights / weights.sum(1, keepdims=True))
 

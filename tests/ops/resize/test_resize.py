@@ -163,6 +163,29 @@ def test_an_infinity_reaches_only_the_outputs_that_give_it_weight(implementation
     assert y[::2].tolist() == [[0, *[np.inf] * 3, 2, 3, 4], [0] * 7]
 
 
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_antialiasing_gives_no_weight_to_a_pixel_at_the_edge_of_its_reach(mode):
+    """From 15 pixels to 9, pixel 7 is a whole number of steps from each output's centre."""
+    x = np.where(np.arange(15) == 7, np.nan, 1)[:, None]
+    assert np.isnan(jd.resize(x, (9,), mode=mode, antialias=True)).nonzero()[0].tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("x", "size", "warns"),
+    [
+        ((2, 3, 32, 32), (64, 64), True),
+        ((1, 19, 128, 256), (512, 1024), True),
+        ((1, 16, 20, 24), (32, 40, 48), True),
+        ((2, 3, 5, 256), (6, 10), False),  # the top of a pyramid
+        ((1, 64, 64), (64, 64), False),  # a pooled strip
+        ((2, 8, 100, 3), (64, 64), False),
+    ],
+)
+def test_a_channels_first_image_gets_a_warning(x, size, warns, recwarn):
+    jax.eval_shape(lambda x: jd.resize(x, size), jax.ShapeDtypeStruct(x, f32))
+    assert ["channels-first" in str(each.message) for each in recwarn] == [True] * warns
+
+
 def test_a_16_bit_gradient_is_summed_in_float32(implementation):
     gradient = jax.grad(lambda x: jd.resize(x, (30, 30), implementation=implementation).sum())
     assert gradient(jnp.ones((1, 1, 1), bf16)).item() == 900
