@@ -8,7 +8,7 @@ import numpy as np
 from jaxdeform._layers.base import Layer
 from jaxdeform._shapes.indexing import Shape
 from jaxdeform.convert._model import is_flax
-from jaxdeform.convert._weights import Weight, Weights, changed, moved, standard
+from jaxdeform.convert._weights import Weight, Weights, moved, standard
 
 ATTENTION = "MultiHeadAttention", "MultiHeadDotProductAttention"
 _GENERAL = "LinearGeneral", "DenseGeneral"
@@ -40,14 +40,22 @@ def parameter(owner: Any, name: str, shape: Shape) -> Weight:
     return standard(name, shape) if is_standard else Weight({name: shape})
 
 
-def packed_attention(weights: Weights) -> Weights:
-    """`torch.nn.MultiheadAttention` stacks its first three projections in one entry."""
-    names = "query", "key", "value"
+def packed_attention(weights: Weights, kernels_too: bool) -> Weights:
+    """`torch.nn.MultiheadAttention` stacks its first three projections' biases in one entry.
+
+    It stacks their kernels too, unless the keys or the values have a width of their own.
+    """
+    names, weights = ("query", "key", "value"), dict(weights)
     shapes = {key: shape for weight in weights.values() for key, shape in weight.entries.items()}
     width = shapes["query.weight"][0]
-    for name, rows in zip(names, np.arange(3 * width).reshape(3, width), strict=True):
-        weights = changed(weights, name, Weight.from_rows, rows, 3 * width)
-    return moved(weights, {f"{name}.": "in_proj_" for name in names} | {"out.": "out_proj."})
+    rows = dict(zip(names, np.arange(3 * width).reshape(3, width), strict=True))
+    for path, weight in weights.items():
+        if path[0] in names and (kernels_too or path[-1] == "bias"):
+            weights[path] = weight.from_rows(rows[path[0]], 3 * width)
+    apart = {} if kernels_too else {f"{name}.weight": f"{name[0]}_proj_weight" for name in names}
+    return moved(
+        weights, apart | {f"{name}.": "in_proj_" for name in names} | {"out.": "out_proj."}
+    )
 
 
 def _general_outputs(layer: Any) -> int | None:

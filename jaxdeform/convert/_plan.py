@@ -88,8 +88,8 @@ class Plan:
         return self._arranged(module.layer, name, weights, has)
 
     def _arranged(self, layer: Any, name: str, weights: Weights, has: Has) -> Weights:
-        if is_flax(layer, *ATTENTION) and has("in_proj_weight"):
-            return packed_attention(weights)
+        if is_flax(layer, *ATTENTION) and has("in_proj_weight", "q_proj_weight"):
+            return packed_attention(weights, kernels_too=has("in_proj_weight"))
         if is_flax(layer, "WeightNorm") and has(""):
             raise ValueError(
                 f"Flax's WeightNorm, in {_layers([name])}, would normalise the loaded weight "

@@ -188,6 +188,14 @@ def test_multihead_attention():
     assert_close(call(model, x), original(*[torch.tensor(wide(x))] * 3)[0].detach().numpy(), 1e-5)
 
 
+def test_multihead_attention_to_keys_of_another_width():
+    original = nn.MultiheadAttention(6, 2, kdim=4, vdim=4, batch_first=True)
+    model = abstract(nnx.MultiHeadAttention, 2, 6, in_kv_features=4, decode=False)
+    inputs = normal(0, (2, 5, 6)), normal(1, (2, 3, 4)), normal(2, (2, 3, 4))
+    got = call(loaded(model, original), *inputs)
+    assert_close(got, original(*map(torch.tensor, wide(inputs)))[0].detach().numpy(), 1e-5)
+
+
 def test_timms_attention_with_its_fused_projections():
     original = pytest.importorskip("timm.models.vision_transformer").Attention(6, 2, qkv_bias=True)
     rename, x = {"qkv": ("query", "key", "value"), "proj": "out"}, normal(0, (2, 5, 6))
