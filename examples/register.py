@@ -35,7 +35,7 @@ def read(coefficients: Array, displacement: Array) -> Array:
 def register(fixed: Array, moving: Array, steps: int) -> Array:
     """The displacement at which to read `moving`, so that it looks like `fixed`."""
     coefficients = jd.ndimage.spline_filter(moving)  # once, and not in every step
-    spacing = (min(fixed.shape) - 1) / (CONTROLS - 1)
+    spacing = (np.array(fixed.shape) - 1) / (CONTROLS - 1)  # of the controls, along each axis
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, steps))
 
     def displacement(controls: Array) -> Array:
