@@ -98,7 +98,7 @@ class LinenModel:
                 children.append(Child((name, collection), (name,), variable))
         listed = _listed(modules)
         for name, under in inner.items():
-            names = listed.get(name, name), name, _numbered(name)
+            names = listed.get(name, name), *_numbered(name)
             children.append(Child((name,), names, self._module((*path, name), under)))
         return Module(next(filter(is_known, modules), None), children)
 
@@ -139,7 +139,11 @@ def _listed(parents: list[nn.Module]) -> dict[str, str]:
     return names
 
 
-def _numbered(name: str) -> str:
-    """A loop in a compact method names its modules as linen does those of a list."""
+def _numbered(name: str) -> list[str]:
+    """A name, and then with ever more of its last numbers as indices: `up_0.1` and `up.0.1`.
+
+    A loop in a compact method names its modules as linen does those of a list.
+    """
     stem, _, last = name.rpartition("_")
-    return f"{_numbered(stem)}.{last}" if stem and last.isdigit() else name
+    stems = _numbered(stem) if stem and last.isdigit() else []
+    return [name, *(f"{each}.{last}" for each in stems)]

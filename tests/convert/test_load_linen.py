@@ -65,6 +65,11 @@ def test_a_compact_method_may_number_its_modules_either_way():
     assert kernels(variables) == {"up_0_1": 2, "down.0": 3, "Dense_0": 4}
 
 
+def test_a_list_may_have_a_number_in_its_own_name():
+    model = compact(lambda _, x: nn.Dense(1, name="layer_1_0")(x))
+    assert kernels(loaded(model, entries("layer_1.0"))) == {"layer_1_0": 2}
+
+
 def test_every_collection_of_weights_is_filled_in_its_own_dtype():
     def call(module, x):
         module.param("kernel", nn.initializers.zeros, (1, 2), jnp.bfloat16)
