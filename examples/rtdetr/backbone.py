@@ -17,7 +17,8 @@ class Block(nnx.Module):
         else:
             shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
         self.layer = nnx.List(ConvNorm(*shape, frozen=frozen, rngs=rngs) for shape in shapes)
-        self.shortcut = ConvNorm(inputs, width, frozen=frozen, rngs=rngs) if first else None
+        projects = (inputs != width or stride > 1) if config.bottleneck else first
+        self.shortcut = ConvNorm(inputs, width, frozen=frozen, rngs=rngs) if projects else None
         self.stride = stride
 
     def __call__(self, x: Array) -> Array:

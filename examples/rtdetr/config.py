@@ -70,16 +70,19 @@ _FIXED = {
     "activation_function": "silu",
     "batch_norm_eps": 1e-5,
     "decoder_activation_function": "relu",
+    "decoder_n_levels": 3,
     "decoder_offset_scale": 0.5,
     "downsample_in_bottleneck": False,
     "downsample_in_first_stage": False,
     "encode_proj_layers": [2],
     "encoder_activation_function": "gelu",
+    "encoder_layers": 1,
     "eval_size": None,
     "hidden_act": "relu",
     "layer_norm_eps": 1e-5,
     "learn_initial_query": False,
     "normalize_before": False,
+    "num_feature_levels": 3,
     "positional_encoding_temperature": 10000,
 }
 # A file may leave out those sizes of its backbone that are the default's.
@@ -97,8 +100,9 @@ def from_transformers(theirs: dict[str, Any]) -> Config:
     for name, value in _FIXED.items():
         if theirs.get(name, value) != value:
             raise ValueError(f"config.json has {name}={theirs[name]!r}, but only {value!r} works.")
+    names = theirs["id2label"]
     return Config(
-        labels=tuple(theirs["id2label"][str(i)] for i in range(len(theirs["id2label"]))),
+        labels=tuple(names.get(str(i), f"class {i}") for i in range(len(names))),
         stem=theirs["embedding_size"],
         stage_widths=tuple(theirs["hidden_sizes"]),
         stage_depths=tuple(theirs["depths"]),

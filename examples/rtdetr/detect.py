@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageOps
 
 from . import options
-from .data import pixels
+from .data import pixels, read_image
 from .model import Detections, detect
 
 
 def draw(image: Image.Image, found: Detections, names: tuple[str, ...]) -> Image.Image:
     """A small image is enlarged, so that its labels can be read."""
     side = max(*image.size, 384)
-    picture = ImageOps.contain(image.convert("RGB"), (side, side))
+    picture = ImageOps.contain(image, (side, side))
     pen, font = ImageDraw.Draw(picture), max(16, side // 48)
     for score, label, corners in reversed(list(zip(*found, strict=True))):  # the best on top
         colour = ImageColor.getrgb(f"hsv({137 * int(label) % 360}, 90%, 65%)")
@@ -37,7 +37,7 @@ def main(command: list[str] | None = None) -> None:
     arguments = parser.parse_args(command)
 
     with options.errors_in_one_line():
-        image = ImageOps.exif_transpose(Image.open(arguments.image))
+        image = read_image(arguments.image)
         model = options.load_weights(arguments)
     model.eval()
     batch = jax.device_get(detect(model, pixels(image, model.config.size)[None]))

@@ -24,9 +24,11 @@ class Run:
         """How many steps the last checkpoint has taken, or 0 if there is none."""
         return self.manager.latest_step() or 0
 
-    def save(self, step: int, model: RTDetr, optimizer: nnx.Optimizer, origin: str) -> None:
-        """`origin` names the weights that the run began with."""
-        notes = {"config": dataclasses.asdict(model.config), "origin": origin}
+    def save(
+        self, step: int, model: RTDetr, optimizer: nnx.Optimizer, origin: str, data: int
+    ) -> None:
+        """`origin` names the weights that the run began with, and `data` is a checksum."""
+        notes = {"config": dataclasses.asdict(model.config), "origin": origin, "data": data}
         items = ocp.args.Composite(
             notes=ocp.args.JsonSave(notes),
             model=ocp.args.StandardSave(nnx.state(model)),

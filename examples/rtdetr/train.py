@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,10 @@ def parse(command: list[str] | None) -> argparse.Namespace:
     add("--bfloat16", action="store_true", help="compute in bfloat16, which suits a GPU")
     add("--save-every", type=count, default=500, metavar="STEPS", help="%(default)s by default")
     arguments = parser.parse_args(command)
-    chosen = arguments.hub or arguments.folder or arguments.run
+    folder = arguments.folder or arguments.run
+    chosen = os.path.relpath(folder) if folder else arguments.hub
     arguments.small |= not (arguments.data or chosen)
-    arguments.origin = "random weights" if arguments.small else str(chosen or options.DEFAULT)
+    arguments.origin = "random weights" if arguments.small else chosen or options.DEFAULT
     arguments.rate = arguments.rate or (2e-3 if arguments.small else 1e-4)
     name = arguments.data.resolve().name if arguments.data else "digits"
     arguments.out = arguments.out or Path("runs", name)
@@ -85,16 +87,35 @@ def read_data(arguments: argparse.Namespace) -> tuple[Split, Split]:
     return train, val
 
 
+def resumed(arguments: argparse.Namespace, run: Run, train: Split) -> RTDetr:
+    """The run's model, unless the command describes another run."""
+    notes = run.notes()
+    size, queries = notes["config"]["size"], notes["config"]["queries"]
+    differences = {
+        "with other classes": notes["config"]["labels"] != list(train.categories.values()),
+        "on other data": notes["data"] != train.checksum(),
+        f"from {notes['origin']}": notes["origin"] != arguments.origin,
+        f"at --size {size}": arguments.size not in (None, size),
+        f"with --queries {queries}": arguments.queries not in (None, queries),
+    }
+    for difference, applies in differences.items():
+        if applies:
+            raise ValueError(
+                f"{run.folder} holds a run {difference}. Choose another --out. To start from its "
+                f"weights, add --run {run.folder}."
+            )
+    if run.step < arguments.steps:
+        print(f"Resuming {run.folder} from step {run.step}")
+    else:
+        print(f"{run.folder} has already taken {run.step} steps. To train on, raise --steps.")
+    return run.model()
+
+
 def first_model(arguments: argparse.Namespace, run: Run, train: Split) -> RTDetr:
     labels = tuple(train.categories.values())
     rngs = nnx.Rngs(jax.random.key(0, impl="rbg"))  # which compiles faster than the default
     if run.step:
-        model = run.model()
-        if model.config.labels != labels:
-            raise ValueError(f"{run.folder} holds a run with other classes. Choose another --out.")
-        if (origin := run.notes()["origin"]) != arguments.origin:
-            raise ValueError(f"{run.folder} holds a run from {origin}. Choose another --out.")
-        print(f"Resuming {run.folder} from step {run.step}")
+        model = resumed(arguments, run, train)
     elif arguments.small:
         model = RTDetr(config.small(labels), rngs)
     else:
@@ -135,7 +156,7 @@ def fit(model: RTDetr, train: Split, run: Run, arguments: argparse.Namespace) ->
             if not math.isfinite(loss):
                 raise SystemExit(f"The loss is {loss} at step {number}. Try a lower --rate.")
         if saving:
-            run.save(number, model, optimizer, arguments.origin)
+            run.save(number, model, optimizer, arguments.origin, train.checksum())
     return model
 
 

@@ -120,6 +120,29 @@ def test_an_awkward_folder(tmp_path):
     assert targets.boxes[0].tolist() == [[0.5, 0.5, 0.5, 0.5], [0.875, 0.75, 0.25, 0.5]]
 
 
+def test_a_photograph_is_turned_as_a_viewer_shows_it(tmp_path):
+    split, exif = Split(awkward_folder(tmp_path), "train"), Image.Exif()
+    exif[0x0112] = 6  # a quarter turn clockwise, which takes the top to the right
+    stored = np.repeat(np.uint8([255, 0]), 400).reshape(40, 20)
+    Image.fromarray(stored).save(split.paths[0], exif=exif)
+    (image,), _ = jax.device_get(split.batch([0], 32))
+    assert (image[:, :15] == 0).all() and (image[:, 17:] == 255).all()
+
+    Image.fromarray(stored.T).save(split.paths[0], exif=exif)
+    with pytest.raises(ValueError, match=r"0\.png is 20x40 as a viewer shows it"):
+        split.batch([0], 32)
+
+
+def test_an_image_that_cannot_be_used_is_named(tmp_path):
+    split = Split(awkward_folder(tmp_path), "train")
+    Image.fromarray(np.full((20, 40), 5000, np.uint16)).save(split.paths[0])
+    with pytest.raises(ValueError, match=r"0\.png has more than 8 bits"):
+        split.batch([0], 32)
+    split.paths[1].write_bytes(split.paths[1].read_bytes()[:50])
+    with pytest.raises(OSError, match=r"4\.png: .*truncated"):
+        split.batch([1], 32)
+
+
 def test_a_detector_that_is_right_scores_one(tmp_path, monkeypatch):
     """Its best box lies on the crowd, which is not held against it."""
     annotations = [
@@ -155,6 +178,8 @@ ONE = {"id": 1, "image_id": 0, "category_id": 7, "bbox": [1, 1, 5, 5]}
 BAD_DATA = {
     "has no boxes": {"annotations": []},
     "uses category_id 8, but lacks": {"annotations": [ONE | {"category_id": 8}]},
+    "train.json has a bbox that is not four": {"annotations": [ONE | {"bbox": []}]},
+    "train.json is not in COCO's format.*width": {"images": [{"id": 0, "file_name": "0.png"}]},
     "uses image_id 1, but lacks": {"annotations": [ONE | {"image_id": 1}]},
     r"1 images of .* are missing, such as .*gone": {"images": [{"file_name": "gone.png"}]},
     r"0.png has 9 boxes, but the model has only 8 queries": {"annotations": [ONE] * 9},
@@ -168,15 +193,25 @@ def test_bad_data_is_named(trained, message, tmp_path):
         train.main(["--data", str(folder), "--run", str(trained[0]), "--out", str(folder / "out")])
 
 
+def test_one_folder_of_weights_has_one_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spellings = "weights", "./weights/", str(tmp_path / "weights")
+    assert {train.parse(["--folder", each]).origin for each in spellings} == {"weights"}
+
+
 def test_bad_options_are_named(trained, tmp_path):
     run, gone = str(trained[0]), str(tmp_path / "gone")
     image, other = f"{run}/data/val/0.png", str(awkward_folder(tmp_path))
+    fresh = "--data", f"{run}/data", "--run", run, "--out", str(tmp_path / "out")
     for main, command, message in [
         (train.main, ["--data", gone], "No such file.*gone/annotations/instances_train.json"),
         (train.main, ["--data", other, "--out", run], "other classes. Choose another --out"),
         (train.main, ["--folder", gone, "--out", run], "from random weights. Choose another --out"),
-        (train.main, ["--out", run, "--size", "48"], "multiple of 32, but it is 48"),
-        (train.main, ["--out", run, "--queries", "85"], "room for 84 queries, not 85"),
+        (train.main, ["--out", run, "--splits", "val", "val"], "on other data. Choose"),
+        (train.main, ["--out", run, "--size", "96"], "at --size 64. Choose"),
+        (train.main, ["--out", run, "--queries", "9"], "with --queries 8. Choose"),
+        (train.main, [*fresh, "--size", "48"], "multiple of 32, but it is 48"),
+        (train.main, [*fresh, "--queries", "85"], "room for 84 queries, not 85"),
         (detect.main, [gone, "--run", run], "No such file.*gone"),
         (detect.main, [image, "--run", gone], "gone holds no checkpoint"),
         (detect.main, [image, "--folder", gone], "No such file.*gone/config.json"),

@@ -80,6 +80,19 @@ def test_outputs_and_detections(tmp_path):
         assert_close(got, np.stack([image[name] for image in wanted]), 1e-5)
 
 
+def test_a_bottleneck_as_wide_as_the_stem_has_no_projection(tmp_path):
+    config = dataclasses.replace(CONFIG, bottleneck=True, fusion_depth=3)
+    dataclasses.replace(TINY, config=config).in_transformers().save_pretrained(tmp_path)
+    assert pretrained.from_folder(tmp_path).backbone.stages[0].layers[0].shortcut is None
+
+
+def test_a_config_that_the_model_cannot_follow_is_named():
+    theirs = transformers.RTDetrV2Config(id2label={1: "a", 2: "b"}).to_json_string(use_diff=False)
+    assert from_transformers(json.loads(theirs)).labels == ("class 0", "a")
+    with pytest.raises(ValueError, match="encoder_layers=2, but only 1 works"):
+        from_transformers(json.loads(theirs) | {"encoder_layers": 2})
+
+
 def test_the_matching():
     """One image has more objects than there are queries."""
     from transformers.loss.loss_rt_detr import RTDetrHungarianMatcher
