@@ -1,5 +1,6 @@
 """Reads a folder in COCO's format as padded batches."""
 
+import functools
 import json
 import zlib
 from collections.abc import Iterator, Sequence
@@ -68,6 +69,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.images)
 
+    @functools.cached_property
     def checksum(self) -> int:
         """Of the images' names and their objects, wherever the folder is."""
         return zlib.crc32(json.dumps([[path.name for path in self.paths], self.objects]).encode())

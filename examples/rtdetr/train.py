@@ -93,7 +93,7 @@ def resumed(arguments: argparse.Namespace, run: Run, train: Split) -> RTDetr:
     size, queries = notes["config"]["size"], notes["config"]["queries"]
     differences = {
         "with other classes": notes["config"]["labels"] != list(train.categories.values()),
-        "on other data": notes["data"] != train.checksum(),
+        "on other data": notes["data"] != train.checksum,
         f"from {notes['origin']}": notes["origin"] != arguments.origin,
         f"at --size {size}": arguments.size not in (None, size),
         f"with --queries {queries}": arguments.queries not in (None, queries),
@@ -156,7 +156,7 @@ def fit(model: RTDetr, train: Split, run: Run, arguments: argparse.Namespace) ->
             if not math.isfinite(loss):
                 raise SystemExit(f"The loss is {loss} at step {number}. Try a lower --rate.")
         if saving:
-            run.save(number, model, optimizer, arguments.origin, train.checksum())
+            run.save(number, model, optimizer, arguments.origin, train.checksum)
     return model
 
 
