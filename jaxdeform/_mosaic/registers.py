@@ -112,3 +112,19 @@ def _approximate(instruction: str, values: Array) -> Array:
 def scale(values: Array, factor: Array) -> Array:
     """Each thread's vector times its number, in float32."""
     return widen(values) * pack([factor] * values.shape[1])
+
+
+def add_scaled(total: Array, values: Array, factor: Array) -> Array:
+    """(total + scale(values, factor)).astype(jnp.bfloat16), where all three are bfloat16.
+
+    One instruction takes two numbers. It came with Ampere.
+    """
+    code = "{ .reg .b32 both; mov.b32 both, {$3, $3}; fma.rn.bf16x2 $0, $2, both, $1; }"
+
+    def by_pairs(total: ir.Value, values: ir.Value, factor: ir.Value) -> ir.Value:
+        (half,), words = ptx.words(factor, 16), []
+        for pair in zip(ptx.words(total, 32), ptx.words(values, 32), strict=True):
+            words += ptx.asm(code, results=[ptx.integer(32)], operands=[*pair, half])
+        return vector.bitcast(total.type, ptx.to_register(words))
+
+    return ptx.per_thread(by_pairs, (total, values, factor), total.dtype, total.shape[1])

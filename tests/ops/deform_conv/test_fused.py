@@ -173,6 +173,17 @@ def test_float32_is_rounded_and_not_cut(card):
     assert error(y, want) < 1e-4
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "limit"), [(bf16, 4e-3), (f16, 4e-4)])
+def test_a_small_mask_on_large_features_keeps_its_accuracy(dtype, limit, card):
+    case = Conv((1, 9, 9, 64), (3, 3), 32, dtype=dtype)
+    arrays = case.arrays()
+    arrays |= {"x": arrays["x"] * 1024, "mask": arrays["mask"].astype(f32) * 1e-6}
+    y = fused(case, card)[0](**arrays)
+    want, _ = case.oracle()(wide(arrays), wide(y))
+    assert error(y, want) < limit
+
+
 Preset = lax.DotAlgorithmPreset
 ANY_DTYPE = "default", "bfloat16_3x", "tensorfloat32", lax.Precision.HIGH, Preset.DEFAULT
 

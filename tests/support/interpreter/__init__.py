@@ -46,7 +46,7 @@ _MEANINGS = {
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
-        *(arithmetic.exp2, arithmetic.reciprocal),
+        *(arithmetic.exp2, arithmetic.reciprocal, arithmetic.add_scaled),
     ),
     shared_memory: (
         lockstep.with_accumulators,

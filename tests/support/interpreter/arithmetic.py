@@ -38,6 +38,11 @@ def unpack(values):
     return [lax.index_in_dim(values, i, 1, keepdims=False) for i in range(values.shape[1])]
 
 
+def add_scaled(total, values, factor):
+    assert total.dtype == values.dtype == factor.dtype == jnp.bfloat16
+    return (widen(total) + widen(values) * lax.expand_dims(widen(factor), [1])).astype(total.dtype)
+
+
 def where(condition, a, b):
     return jnp.where(lax.expand_dims(condition, [1]), a, b)
 

@@ -77,7 +77,7 @@ class FusedBackward(Route):
             Tile.array(warpgroups, self.tiling.slab, self.pipeline.vectors, dtype),
             # Two each, since a warp may write the next columns while others still multiply these.
             Tile.array(2 * warpgroups, ROWS, LINE, dtype),
-            _SHARING.table(warpgroups, self.tiling.corners),
+            _SHARING.table(warpgroups, self.tiling),
             *self.pipeline.scratch(dtype),
         ]
 

@@ -1,5 +1,6 @@
 """Where the fused kernels pay, and their tiles."""
 
+import dataclasses
 import math
 
 from jaxdeform._mosaic import outer_products, tiles, wgmma
@@ -54,7 +55,8 @@ def select_tiling(product: Product, x: Spec, kernel: Spec, device: Device) -> Ti
     one_group_a_step = groups == 1 or depth % slab == 0
     channels, features = merged * inputs, features // bundles
     sizes = bundles, merged, channels, features, depth // width
-    return Tiling(x.dtype, product.taps, 2 ** (kernel.ndim - 2), *sizes, one_group_a_step)
+    in_pairs = x.dtype == "bfloat16"  # in float16, a small mask's coefficients would underflow
+    return Tiling(x.dtype, product.taps, 2 ** (kernel.ndim - 2), *sizes, one_group_a_step, in_pairs)
 
 
 def select_forward(tiling: Tiling, pixels: int, device: Device) -> FusedForward:
@@ -91,6 +93,8 @@ def select_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackwar
     too_wide = in_float32 and features > outer_products.MAX_FLOAT32_COLUMNS
     if too_wide or not tiling.one_group_a_step:
         return None
+    # Beside `mma`'s operands the cleared corners spill, and their loads then wait for each other.
+    tiling = dataclasses.replace(tiling, in_pairs=tiling.in_pairs and device.is_hopper)
 
     # As many as the registers and the shared memory hold. A warp takes as long over a tile however
     # many there are, and one warpgroup alone would leave the multiprocessor waiting.

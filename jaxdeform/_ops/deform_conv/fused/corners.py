@@ -41,20 +41,25 @@ class Step(NamedTuple):
 
 
 class Corners(NamedTuple):
-    """What blends into one fragment. Only the first corner is cleared if it is outside.
+    """What blends into one fragment. The values of a corner outside are zeros, or are `left_out`.
 
-    Clearing takes instructions, and leaving a term out does not.
+    In float32, clearing takes instructions and leaving a term out does not. In pairs it is the
+    other way round.
     """
 
-    rows: list[Array]
     coefficients: list[Array]
     values: list[Array]
+    left_out: list[Array]  # for each corner after the first, unless they are in pairs
 
     def blend(self) -> Array:
-        total = registers.scale(self.values[0], self.coefficients[0])
-        for row, coefficient, values in list(zip(*self, strict=True))[1:]:
-            inside = registers.pack([row >= 0] * values.shape[1])
-            total = jnp.where(inside, total + registers.scale(values, coefficient), total)
+        terms = list(zip(self.values, self.coefficients, strict=True))
+        if not self.left_out:
+            zeros = registers.zeros(self.values[0].shape[1], jnp.bfloat16)
+            return functools.reduce(lambda sums, t: registers.add_scaled(sums, *t), terms, zeros)
+        total = registers.scale(*terms[0])
+        for term, outside in zip(terms[1:], self.left_out, strict=True):
+            outside = registers.pack([outside] * total.shape[1])
+            total = jnp.where(outside, total, total + registers.scale(*term))
         return total.astype(self.values[0].dtype)
 
 
@@ -80,10 +85,11 @@ class Sharing:
         """How many a lane works out in a round."""
         return cdiv(self.needed, self.lanes)
 
-    def table(self, warpgroups: int, corners: int) -> list[Any]:
+    def table(self, warpgroups: int, tiling: Tiling) -> list[Any]:
         """The types of `CornerLoader.table`. A lane that is alone in its group needs none."""
-        count, dtypes = warpgroups * self.each * WARPGROUP, (jnp.int32, jnp.float32)
-        return [shared_memory.array(count, dtype, corners) for dtype in dtypes if self.lanes > 1]
+        count, dtypes = warpgroups * self.each * WARPGROUP, (jnp.int32, _coefficient_dtype(tiling))
+        arrays = [shared_memory.array(count, dtype, tiling.corners) for dtype in dtypes]
+        return arrays if self.lanes > 1 else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +114,8 @@ class CornerLoader:
         for (place, start), its_numbers in zip(self._places(first), numbers, strict=True):
             sample = Sample.at(self.sampler, self.points, *place, numbers=its_numbers)
             rows = [row + start for row in sample.corners(self.tiling.vectors)]
-            own.append((rows, sample.stencil.coefficients(sample.weight * scale)))
+            coefficients = sample.stencil.coefficients(sample.weight * scale)
+            own.append((rows, [c.astype(_coefficient_dtype(self.tiling)) for c in coefficients]))
         if self.table:
             warp.sync()
             for slot, bundle in np.ndindex(len(own), 2):
@@ -137,9 +144,10 @@ class CornerLoader:
             if tiling.one_group_a_step and tiling.vectors % LINE:
                 where = self._start(self.step(first + k), h)[1] + offset < tiling.vectors
             load = functools.partial(memory.load, self.x, width=tiling.width, offset=offset)
-            values = [load(rows[0], where=where & (rows[0] >= 0))]
-            values += [load(jnp.maximum(row, 0), where=where) for row in rows[1:]]
-            fragments.append(Corners(rows, coefficients, values))
+            cleared, others = (rows, []) if tiling.in_pairs else (rows[:1], rows[1:])
+            values = [load(row, where=where & (row >= 0)) for row in cleared]
+            values += [load(jnp.maximum(row, 0), where=where) for row in others]
+            fragments.append(Corners(coefficients, values, [row < 0 for row in others]))
         return fragments
 
     def _places(self, first: Index) -> Sequence[tuple[Sequence[Array], Array]]:
@@ -188,6 +196,10 @@ def blend_fragments(rows: Sequence[Sequence[Corners]]) -> list[Array]:
     blended = [[corners.blend() for corners in row] for row in rows]
     pairs = zip(*map(swap_in_odd_quads, blended), strict=True)
     return [fragment for pair in pairs for fragment in pair]
+
+
+def _coefficient_dtype(tiling: Tiling) -> Any:
+    return tiling.dtype if tiling.in_pairs else jnp.float32
 
 
 def _odd_quad() -> Array:

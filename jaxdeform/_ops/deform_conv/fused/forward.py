@@ -51,7 +51,7 @@ class FusedForward(Route):
     def scratch(self) -> list[Any]:
         warpgroups, tiling = self.pipeline.warpgroups, self.tiling
         return [
-            Sharing.of(tiling).table(warpgroups, tiling.corners),
+            Sharing.of(tiling).table(warpgroups, tiling),
             split_sums.scratch(warpgroups, self.splits),
             *self.pipeline.scratch(tiling.dtype),
         ]

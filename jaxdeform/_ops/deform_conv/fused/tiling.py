@@ -28,6 +28,7 @@ class Tiling:
     features: int  # of a bundle
     vectors: int  # in a group of channels with the same offsets
     one_group_a_step: bool
+    in_pairs: bool  # whether corners are blended in bfloat16, two numbers at a time, or in float32
 
     @property
     def width(self) -> int:
