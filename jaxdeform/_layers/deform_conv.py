@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
-from jax import Array
+from jax import Array, lax
 
 from jaxdeform import deform_conv
 from jaxdeform._layers.base import Builder, Layer, lecun_normal, read, zeros
 from jaxdeform._layers.fields import check_computation, check_window
+from jaxdeform._mosaic.ptx import VECTOR_BYTES
 from jaxdeform._runtime.op import Implementation, widen
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Border
@@ -69,6 +70,7 @@ class DeformConv(Layer):
             padding=padding_rule(self.padding, rank),
             kernel_dilation=per_axis("kernel_dilation", self.kernel_dilation, rank),
             kernel_init=zeros,
+            conv_general_dilated=_at_tensor_core_width,
         )
 
     def _forward(
@@ -106,6 +108,16 @@ class DeformConv(Layer):
             precision=self.precision,
             implementation=self.implementation,
         )
+
+
+def _at_tensor_core_width(x: Array, kernel: Array, *args: Any, **options: Any) -> Array:
+    """A convolution whose features are padded to 16 bytes. A 3x3 window's predictor has 27.
+
+    cuDNN would pad them too, but with kernels of its own, which XLA cannot fuse with ours.
+    """
+    spare = -kernel.shape[-1] % (VECTOR_BYTES // kernel.dtype.itemsize)
+    padded = jnp.pad(kernel, [(0, 0)] * (kernel.ndim - 1) + [(0, spare)])
+    return lax.conv_general_dilated(x, padded, *args, **options)[..., : kernel.shape[-1]]
 
 
 def _add_base(offset: Array, base: Array) -> Array:

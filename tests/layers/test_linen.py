@@ -73,6 +73,14 @@ def test_deform_conv_uses_its_predictions_as_documented(implementation):
     assert_close(jax.jit(layer.apply)(variables, x, guide, flow), want, 1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(bf16, 32), (jnp.float32, 28)])
+def test_the_predictor_is_computed_at_a_width_that_tensor_cores_take(dtype, width):
+    layer, x = DeformConv(8, (3, 3), dtype=dtype), jnp.ones((1, 5, 5, 8))
+    program = jax.make_jaxpr(layer.apply)(jax.eval_shape(layer.init, KEY, x), x)
+    (conv,) = (e for e in program.eqns if e.primitive.name == "conv_general_dilated")
+    assert conv.outvars[0].aval.shape == (1, 5, 5, width)
+
+
 def test_a_fresh_deform_conv_learns_a_shift(implementation):
     """Offsets start on whole pixels, where a careless slope is zero."""
     x = jnp.sin(jnp.arange(48) / 5)[:, None]
