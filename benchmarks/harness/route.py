@@ -10,7 +10,7 @@ from jaxdeform._runtime.op import Kernels
 from jaxdeform._runtime.selections import configs
 
 NAMES = (
-    *("fused", "columns", "bitsets", "bins", "counting-sort", "radix-sort"),
+    *("fused", "columns", "products", "shared-memory"),
     *("tensor-cores", "through-activation", "both-gradients", "registers"),
 )
 

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdeform._mosaic import registers, shared_memory
+from jaxdeform._mosaic import memory, registers, shared_memory, warp
 from jaxdeform._mosaic.buffers import own_buffers
-from jaxdeform._mosaic.loops import loop
+from jaxdeform._mosaic.loops import loop, while_any
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._shapes.indexing import cdiv
@@ -131,6 +131,45 @@ def run_resident(
     return run_blocks(
         together, inputs, outputs, blocks=launched, warpgroups=residency.blocks, scratch=copies
     )
+
+
+def run_warps(
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    output: Any,
+    *,
+    items: int,
+    counter: Array,
+    scratch: Sequence[Any],
+    residency: Residency,
+    how_many: Callable[..., Array] | None = None,
+) -> Array:
+    """Calls `body(item, *inputs, output, *scratch)` in a warp, for items of unequal work.
+
+    Warpgroups share a multiprocessor as in `run_resident`. A warp takes the next item when it is
+    done with one, from a `counter` that starts at zero. It may get an item past the last. If there
+    may be fewer than `items`, `how_many(*inputs)` says so as the kernel runs.
+    """
+    launched = min(cdiv(items, warp.IN_A_WARPGROUP), residency.multiprocessors)
+    warps = launched * residency.blocks * warp.IN_A_WARPGROUP
+    _check_index(items + 2 * warps)
+
+    @functools.wraps(body)
+    def take_turns(block: Array, warpgroup: Array, ins: Any, outs: Any, *shared: Ref) -> None:
+        (out, counter), lane = outs, warp.lane()
+        count = how_many(*ins) if how_many else items
+
+        def run_item(item: Array) -> Array:
+            following = memory.fetch_add(counter, 0 * lane, 0 * lane + 1, lane == 0)
+            body(item, *ins, out, *(ref.at[warpgroup] for ref in shared))
+            warp.sync()
+            return warps + warp.shuffle(following, 0)
+
+        while_any(lambda item: item < count, run_item, warp.index(warpgroup * launched + block))
+
+    copies = [plgpu.SMEM((residency.blocks, *array.shape), array.dtype) for array in scratch]
+    options: Any = {"blocks": launched, "warpgroups": residency.blocks, "scratch": copies}
+    return run_blocks(take_turns, (inputs,), (output, counter), **options)[0]
 
 
 def kernel(

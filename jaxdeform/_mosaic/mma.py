@@ -5,6 +5,7 @@ lanes, has a row of it, and each of those lanes two neighbouring columns. In sha
 is one vector of an array of 16-byte vectors. In float32, a lane has one column of four.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -71,25 +72,60 @@ def multiply(sums: Sequence[Array], a: Sequence[Array], b: Sequence[Array]) -> l
 
     `b` has one fragment or two, and `sums` are float32.
     """
-    n, kind, depth = len(b), KINDS[b[0].dtype.name], 4 * b[0].shape[1] * len(b)
-    code = (
-        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {placeholders(0, 4)}, "
-        f"{placeholders(8, 2 * n)}, {placeholders(8 + 2 * n, n)}, {placeholders(4, 4)};"
-    )
 
     def emit(upper: ir.Value, lower: ir.Value, *factors: ir.Value) -> list[ir.Value]:
-        operands = ptx.elements(upper) + ptx.elements(lower)
-        operands += [word for factor in factors for word in ptx.words(factor, 32)]
-        got = ptx.asm(code, results=[ir.F32Type.get()] * 4, operands=operands, side_effects=True)
+        words = [word for factor in factors for word in ptx.words(factor, 32)]
+        got = _multiply(b[0].dtype, ptx.elements(upper) + ptx.elements(lower), words)
         return [ptx.to_register(got[:2]), ptx.to_register(got[2:])]
 
     return ptx.per_thread(emit, (*sums, *a, *b), [jnp.float32] * 2, 2)
+
+
+def transpose(values: Array) -> Array:
+    """Of a 16-bit vector whose pairs are fragments, each of those transposed."""
+
+    def emit(register: ir.Value) -> ir.Value:
+        code, words = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", []
+        for word in ptx.words(register, 32):
+            words += ptx.asm(code, results=[word.type], operands=[word], side_effects=True)
+        return vector.bitcast(register.type, ptx.to_register(words))
+
+    return ptx.per_thread(emit, (values,), values.dtype, values.shape[1])
+
+
+def multiply_vectors(sums: Sequence[Array], a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+    """sums[i][n] + sum(a[i][k] @ b[k][n].T for k in range(len(b))), for i in (0, 1), in each warp.
+
+    The pairs of each vector are fragments, which the second index counts. `a` and `b` have 16 bits.
+    """
+
+    def emit(*vectors: ir.Value) -> list[ir.Value]:
+        upper, lower = map(ptx.elements, vectors[:2])
+        top, bottom, *right = (ptx.words(each, 32) for each in vectors[2:])
+        for k, n in itertools.product(range(0, len(b), 2), range(len(right[0]))):
+            pair = slice(2 * n, 2 * n + 2)
+            words = [top[k], bottom[k], top[k + 1], bottom[k + 1], right[k][n], right[k + 1][n]]
+            got = _multiply(b[0].dtype, upper[pair] + lower[pair], words)
+            upper[pair], lower[pair] = got[:2], got[2:]
+        return [ptx.to_register(upper), ptx.to_register(lower)]
+
+    return ptx.per_thread(emit, (*sums, *a, *b), [jnp.float32] * 2, sums[0].shape[1])
 
 
 def in_order(words: Sequence[Sequence[T]]) -> list[T]:
     """The words of `tiles`' fragments, as one `a` after another."""
     pairs = zip(words[::2], words[1::2], strict=True)
     return [word for pair in pairs for both in zip(*pair, strict=True) for word in both]
+
+
+def _multiply(dtype: jnp.dtype, sums: list[ir.Value], words: list[ir.Value]) -> list[ir.Value]:
+    n, kind = len(words) // 3, KINDS[dtype.name]
+    code = (
+        f"mma.sync.aligned.m16n8k{16 * n // dtype.itemsize}.row.col.f32.{kind}.{kind}.f32 "
+        f"{placeholders(0, 4)}, {placeholders(8, 2 * n)}, {placeholders(8 + 2 * n, n)}, "
+        f"{placeholders(4, 4)};"
+    )
+    return ptx.asm(code, results=[ir.F32Type.get()] * 4, operands=sums + words, side_effects=True)
 
 
 def _address(memory: ir.Value, index: ir.Value) -> ir.Value:

@@ -1,7 +1,7 @@
 """Arrays in shared memory. Unlike registers, a thread can index them as it runs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from jaxdeform._mosaic import ptx, registers
+from jaxdeform._mosaic import ptx
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import WARPGROUP
 from jaxdeform._shapes.indexing import cdiv
@@ -48,12 +48,16 @@ def blocks_that_fit(scratch: Sequence[Any], capacity: int, most: int) -> int:
     return sum(size(scratch, copies) <= capacity for copies in range(1, most + 1))
 
 
-def load(ref: Ref, index: Array, where: Array, offset: int = 0) -> Array:
-    """jnp.where(where, ref[index + offset], 0). The `offset` is folded into the instruction."""
+def load(ref: Ref, index: Array, where: Array, offset: int = 0, width: int | None = None) -> Array:
+    """jnp.where(where, ref[index + offset], 0). The `offset` is folded into the instruction.
+
+    With a `width`, an array of numbers is taken as one of vectors, of at most 16 bytes.
+    """
+    width = width or next(iter(ref.shape[1:]), None)
 
     def emit(memory: ir.Value, index: ir.Value, where: ir.Value) -> ir.Value:
         words = []
-        for access in _accesses(memory, index, offset):
+        for access in _accesses(memory, index, offset, width):
             n = access.words
             clear = " ".join(f"mov.b{access.bits} ${k}, 0;" for k in range(n))
             words += ptx.asm(
@@ -62,16 +66,16 @@ def load(ref: Ref, index: Array, where: Array, offset: int = 0) -> Array:
                 operands=[ptx.shared_address(access.address), *ptx.elements(where)],
                 side_effects=True,
             )
-        return vector.bitcast(_register(memory), ptx.to_register(words))
+        return vector.bitcast(_register(memory, width), ptx.to_register(words))
 
-    return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, *ref.shape[1:])
+    return ptx.per_thread(emit, (ptx.Input(ref), index, where), ref.dtype, width)
 
 
 def store(ref: Ref, index: Array, values: Array, where: Array, offset: int = 0) -> None:
-    """ref[index + offset] = values, in the threads `where`."""
+    """ref[index + offset] = values, in the threads `where`. They may be a `load`'s vectors."""
 
     def emit(memory: ir.Value, index: ir.Value, where: ir.Value, register: ir.Value) -> None:
-        for access in _accesses(memory, index, offset):
+        for access in _accesses(memory, index, offset, *values.shape[1:]):
             ptx.run(
                 f"@$1 st.shared{access.suffix} [$0], {access.placeholders(2)};",
                 *(ptx.shared_address(access.address), *ptx.elements(where)),
@@ -134,48 +138,14 @@ def barrier() -> None:
     ptx.per_thread(emit, ())
 
 
-def _register(memory: ir.Value) -> ir.Type:
+def _register(memory: ir.Value, width: int | None = None) -> ir.Type:
     array = ir.MemRefType(memory.type)
-    return ir.VectorType.get((math.prod(array.shape[1:]),), array.element_type)
+    return ir.VectorType.get((width or math.prod(array.shape[1:]),), array.element_type)
 
 
-def _accesses(memory: ir.Value, index: ir.Value, offset: int) -> list[ptx.Access]:
+def _accesses(
+    memory: ir.Value, index: ir.Value, offset: int, width: int | None = None
+) -> list[ptx.Access]:
     """Vectors lie piece by piece, so that neighbouring threads meet different banks."""
     pitch = ir.MemRefType(memory.type).shape[0]
-    return ptx.Access.all(memory, index, offset, _register(memory), pitch)
-
-
-def accumulators(count: int, width: int) -> Any:
-    """The type of `count` float32 vectors for each thread of a block that is one warpgroup."""
-    return plgpu.SMEM((count, WARPGROUP, width), jnp.float32)
-
-
-def with_accumulators(ref: Ref, body: Callable[[], None]) -> list[Array]:
-    """ref[...] = 0; body(); list(ref[...])"""
-    count, _, width = ref.shape
-    for i in range(count):
-        ref[i] = registers.zeros(width)
-    body()
-    layout = ptx.thread_layout((WARPGROUP, width))
-    return [plgpu.layout_cast(ref[i], layout) for i in range(count)]
-
-
-def accumulate(ref: Ref, index: Array, values: Array, factor: Array, where: Array) -> None:
-    """ref[index, thread_index()] += values * factor[:, None], in the threads `where`."""
-    width = values.shape[1]
-    sums, suffix = f"{{{', '.join(f's{k}' for k in range(width))}}}", f".v{width}" * (width > 1)
-    code = (
-        f"{{ .reg .f32 s<{width}>; .reg .b32 at; mad.lo.s32 at, $2, {4 * WARPGROUP * width}, $0; "
-        + "".join(f"mov.f32 s{k}, 0.0; " for k in range(width))
-        + f"@$1 ld.shared{suffix}.f32 {sums}, [at]; "
-        + "".join(f"fma.rn.f32 s{k}, ${k + 4}, $3, s{k}; " for k in range(width))
-        + f"@$1 st.shared{suffix}.f32 [at], {sums}; }}"
-    )
-
-    def emit(ref: ir.Value, thread: ir.Value, *numbers: ir.Value) -> None:
-        (access,) = ptx.Access.all(ref, thread, 0, numbers[-1].type)
-        operands = [ptx.shared_address(access.address)]
-        operands += [element for number in numbers for element in ptx.elements(number)]
-        ptx.asm(code, operands=operands, side_effects=True)
-
-    ptx.per_thread(emit, (ptx.Output(ref), registers.thread_index(), where, index, factor, values))
+    return ptx.Access.all(memory, index, offset, _register(memory, width), pitch)

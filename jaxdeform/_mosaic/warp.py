@@ -135,13 +135,10 @@ def _shuffle(mode: str, values: Array, source: Index, lanes: int) -> Array:
 
     def emit(register: ir.Value, source: ir.Value) -> ir.Value:
         source = ptx.elements(source)[0] if isinstance(source.type, ir.VectorType) else source
-        word = ptx.asm(
-            f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, 0xffffffff;",
-            results=[ptx.integer(32)],
-            operands=[*ptx.words(register, 32), source],
-            side_effects=True,
-        )
-        return vector.bitcast(register.type, ptx.to_register(word))
+        code, words = f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, 0xffffffff;", []
+        for word in ptx.words(register, 32):
+            words += ptx.asm(code, results=[word.type], operands=[word, source], side_effects=True)
+        return vector.bitcast(register.type, ptx.to_register(words))
 
     width = values.shape[1] if values.ndim == 2 else None
     return ptx.per_thread(emit, (values, jnp.asarray(source, jnp.int32)), values.dtype, width)

@@ -8,11 +8,11 @@ from jaxdeform._mosaic.subwarp import Subwarp
 from jaxdeform._runtime.device import THREADS_TO_FILL
 from jaxdeform._runtime.op import Spec
 from jaxdeform._sampling.gather import Gather
-from jaxdeform._sampling.image_gradient import ImageGradient
 from jaxdeform._sampling.layouts import Layout, Sums
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
+from jaxdeform._sampling.scatter.kernels import Scatter
 from jaxdeform._sampling.weighted_sum import WeightedSum
 from jaxdeform._shapes.indexing import cdiv
 
@@ -29,7 +29,7 @@ SHORT_KERNEL_WARPGROUPS = 4
 @dataclasses.dataclass(frozen=True)
 class Config:
     samples: Gather | WeightedSum  # the forward pass, and the gradients to the points
-    image_gradient: ImageGradient
+    scatter: Scatter
 
 
 def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:

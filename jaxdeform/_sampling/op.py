@@ -15,12 +15,12 @@ from jaxdeform._runtime.queries import Chunk, Queries, QueryOp
 from jaxdeform._sampling import config as routes
 from jaxdeform._sampling import gather, reference, weighted_sum
 from jaxdeform._sampling.config import Config
-from jaxdeform._sampling.image_gradient import image_gradient
-from jaxdeform._sampling.image_gradient.config import select as select_image_gradient
 from jaxdeform._sampling.layouts import Columns, Layout, Sums
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
+from jaxdeform._sampling.scatter.config import select as select_scatter
+from jaxdeform._sampling.scatter.kernels import scatter
 from jaxdeform._shapes.indexing import Shape
 
 
@@ -74,7 +74,7 @@ class SamplingOp(QueryOp):
         # Its kernels take corners that lie side by side, so padding that folds is written out.
         sampler = self.sampler.unfolded()
         padded = Spec((x.shape[0], sampler.pixels, *x.shape[2:]), x.dtype)
-        to_image = select_image_gradient(sampler, padded, points, self.layout(x), device)
+        to_image = select_scatter(sampler, padded, points, self.layout(x), device)
         return Config(self.select_samples(x, points), to_image)
 
     def backward(
@@ -87,13 +87,13 @@ class SamplingOp(QueryOp):
         (x, points), (dy,) = self.arrange(*operands), cotangents
         dx, dpoints = None, Points(None, None)
         if wanted[0]:
-            dx = self.image_gradient(config.image_gradient, x, points, dy)
+            dx = self.image_gradient(config.scatter, x, points, dy)
         if any(wanted[1:]):
             dpoints = self.point_gradients(config.samples, x, points, dy)
         return [dx, dpoints.coordinates, dpoints.weights]
 
     def image_gradient(self, config: Any, x: Array, points: Points, dy: Array) -> Array:
-        return image_gradient(config, self.sampler, Spec.like(x), points, self.layout(x), dy)
+        return scatter(config, Spec.like(x), points, self.layout(x), dy)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,10 +12,10 @@ from jaxdeform._runtime.op import Spec, widen
 from jaxdeform._runtime.queries import Chunk, Queries
 from jaxdeform._runtime.sharding import left_to_xla
 from jaxdeform._sampling import reference
-from jaxdeform._sampling.image_gradient import image_gradient
 from jaxdeform._sampling.op import GatheringOp
 from jaxdeform._sampling.padding import PaddedSampler
 from jaxdeform._sampling.samples import Points, SharedBy
+from jaxdeform._sampling.scatter.kernels import scatter
 from jaxdeform._shapes.indexing import Shape
 
 
@@ -85,7 +85,7 @@ class Resample(GatheringOp):
             return super().image_gradient(config, x, points, dy)
         unfolded = self.sampler.unfolded()
         like = Spec((len(x), unfolded.pixels, *x.shape[2:]), jnp.float32)
-        padded = image_gradient(config, unfolded, like, points, self.layout(x), dy)
+        padded = scatter(config, like, points, self.layout(x), dy)
         return self.sampler.fold_gradient(padded)
 
 

@@ -6,8 +6,7 @@ import re
 from jaxdeform._runtime.device import H100, default_device
 from jaxdeform._runtime.op import Kernels
 from jaxdeform._runtime.selections import configs
-from jaxdeform._sampling.image_gradient import ByBins, ByBitsets
-from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
+
 
 POSING_AS = []  # `--capability`, which `conftest.py` puts here
 
@@ -16,12 +15,8 @@ SPLAT = {"gather_gradients"}  # which then writes the columns too
 FUSED = {"fused_forward", "fused_backward", "sum_dots"}
 FUSED_FORWARD = {"fused_forward", "gather_gradients"}
 SUMS = {"sum_samples", "sum_gradients"}
-SORTING = {"sort_chunks", "sort_zones", "sum_segments", "sum_pixels"}
-SORTING_IN_PARTS = SORTING | {"count_parts", "sort_parts"}
-RADIX_SORTING = {"find_cells", "write_entries", "sum_segments", "sum_pixels"}
-BITSETS = {"mark_tiles", "sum_tiles"}
-ONE_BIN = {"rank_samples", "plan_bins", "place_samples", "sum_extra_parts", "sum_bins"}
-BINS = ONE_BIN | {"sum_seams"}
+SCATTER = {"rank_samples", "plan_bins", "place_samples", "sum_tiles"}
+PARTS = {"sum_parts", "join_parts"}  # where an image has enough samples to crowd a bin
 TO_MAPS = {"weigh_tiles", "sum_extra_boxes", "sum_boxes_on_tiles"}
 ROI = {"pool_bins", "bin_gradients"} | TO_MAPS
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}

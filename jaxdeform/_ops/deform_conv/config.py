@@ -16,15 +16,14 @@ from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import choose
 from jaxdeform._sampling.config import gather
 from jaxdeform._sampling.gather import Gather
-from jaxdeform._sampling.image_gradient import ImageGradient
-from jaxdeform._sampling.image_gradient import config as image_gradient
-from jaxdeform._sampling.image_gradient.by_sorting.buckets import scratch_per_sample
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
+from jaxdeform._sampling.scatter import config as scatter
+from jaxdeform._sampling.scatter.kernels import Scatter
 from jaxdeform._shapes.indexing import even_size
 
-# The columns and the sort of as many whole images as fit in this are in memory at once.
+# The columns and the lists of as many whole images as fit in this are in memory at once.
 _SCRATCH_BYTES = 768 * 2**20
 
 
@@ -42,7 +41,7 @@ class Config:
 
     forward: FusedForward | Gather
     backward: FusedBackward | Gather
-    image_gradient: ImageGradient
+    scatter: Scatter
     forward_chunk: ChunkSize
     backward_chunk: ChunkSize
     transposes_dy: bool  # for the kernel's gradient from the columns
@@ -63,7 +62,7 @@ def select(
     columns = gather(sampler, x, points, product.layout)
     tiling = fused.select_tiling(product, x, kernel, device)
     column_bytes = product.taps * product.channels * x.dtype.itemsize
-    sort_bytes = product.taps * product.offset_groups * scratch_per_sample(sampler)
+    list_bytes = product.taps * product.offset_groups * scatter.BYTES_A_SAMPLE
 
     forward = backward = columns
     if tiling and pixels * kernel.shape[-1] < 2**31:  # on the columns' route, XLA writes the output
@@ -72,7 +71,7 @@ def select(
         forward = choose(device, (route, pays), (columns, True))
     # The fused backward pass pays by reading each corner once, for both of its gradients.
     if tiling and want_kernel and (want_offset or any(want_mask)):
-        chunk = _chunk(x, points, bytes_a_pixel(tiling) + sort_bytes)
+        chunk = _chunk(x, points, bytes_a_pixel(tiling) + list_bytes)
         both = fused.select_backward(tiling, chunk.images * chunk.queries, device)
         pays = fused.backward_pays(tiling, pixels, device)
         backward = choose(device, (both, pays), (columns, True))
@@ -81,7 +80,7 @@ def select(
     if isinstance(backward, FusedBackward):
         layout = ByStep(x.shape[-1], backward.tiling.slab)
     else:
-        chunk = _chunk(x, points, 2 * column_bytes + sort_bytes)  # the columns and their cotangent
+        chunk = _chunk(x, points, 2 * column_bytes + list_bytes)  # the columns and their cotangent
     its_x = Spec((chunk.images, *x.shape[1:]), x.dtype)
     its_points = jax.tree.map(
         lambda a: Spec((chunk.images, chunk.queries, *a.shape[2:]), a.dtype), points
@@ -89,7 +88,7 @@ def select(
     return Config(
         forward,
         backward,
-        image_gradient.select(sampler, its_x, its_points, layout, device),
+        scatter.select(sampler, its_x, its_points, layout, device),
         forward_chunk=_chunk(x, points, column_bytes),
         backward_chunk=chunk,
         transposes_dy=_transposes_dy(product, kernel, device),

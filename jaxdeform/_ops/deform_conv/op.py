@@ -19,11 +19,11 @@ from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.queries import Queries, QueryOp
 from jaxdeform._sampling.gather import Gather
-from jaxdeform._sampling.image_gradient import image_gradient
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.op import arrange_window
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
+from jaxdeform._sampling.scatter.kernels import scatter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,7 @@ class DeformConv(QueryOp):
                 return dpoints, None, dkernel
             # The chunks of one image are summed.
             like = Spec(x.shape, x.dtype if points.first is None else jnp.float32)
-            dx = image_gradient(config.image_gradient, self.sampler, like, points, layout, dcolumns)
+            dx = scatter(config.scatter, like, points, layout, dcolumns)
             return dpoints, dx, dkernel
 
         dy = cotangents[0].reshape(*points.shape[:2], -1)

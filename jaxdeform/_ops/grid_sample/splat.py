@@ -59,7 +59,7 @@ class Splat(Op):
         return self._warp.select(operands, wanted, device)
 
     def forward(self, config: Config, x: Array, flow: Array) -> list[Array]:
-        return [self._warp.image_gradient(config.image_gradient, *self._warp.arrange(x, flow), x)]
+        return [self._warp.image_gradient(config.scatter, *self._warp.arrange(x, flow), x)]
 
     def backward(
         self,

@@ -42,15 +42,19 @@ _MEANINGS = {
         lockstep.atomic_add,
         lockstep.fetch_add,
     ),
-    mma: (fragments.load, fragments.store, fragments.multiply),
+    mma: (
+        fragments.load,
+        fragments.store,
+        fragments.multiply,
+        fragments.transpose,
+        fragments.multiply_vectors,
+    ),
     registers: (
         *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
         *(arithmetic.exp2, arithmetic.reciprocal, arithmetic.add_scaled),
     ),
     shared_memory: (
-        lockstep.with_accumulators,
-        lockstep.accumulate,
         shared.load,
         shared.store,
         shared.fetch_add,

@@ -60,5 +60,7 @@ def reduce_max(counts):
 
 
 def _from_threads(numbers, threads):
+    if numbers.ndim == 2:
+        return pack([_from_threads(each, threads) for each in unpack(numbers)])
     axes = lax.GatherDimensionNumbers((), (0,), (0,))
     return lax.gather(numbers, lax.expand_dims(threads, [1]), axes, (1,), mode="promise_in_bounds")

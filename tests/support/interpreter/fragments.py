@@ -50,6 +50,29 @@ def multiply(sums, a, b):
     return access_p.bind(*sums, *a, *b, function=function, types=tuple(map(jax.typeof, sums)))
 
 
+def transpose(values):
+    def function(memory, active, values):
+        matrices = (_to_matrices(pair).swapaxes(2, 3) for pair in _pairs(values))
+        return [np.concatenate(list(map(_to_fragment, matrices)), 1)]
+
+    return access_p.bind(values, function=function, types=(jax.typeof(values),))[0]
+
+
+def multiply_vectors(sums, a, b):
+    def function(memory, active, *vectors):
+        matrices = [[_to_matrices(p).astype(np.float32) for p in _pairs(v)] for v in vectors]
+        results, left, right = matrices[:2], matrices[2:4], matrices[4:]
+        for i, k, n in np.ndindex(2, len(right), len(right[0])):
+            results[i][n] = results[i][n] + left[i][k] @ right[k][n].swapaxes(2, 3)
+        return [np.concatenate(list(map(_to_fragment, each)), 1) for each in results]
+
+    return access_p.bind(*sums, *a, *b, function=function, types=tuple(map(jax.typeof, sums)))
+
+
+def _pairs(vectors):
+    return np.split(vectors, vectors.shape[1] // 2, 1)
+
+
 def _to_matrices(fragment):
     """`(warpgroups, warps, 8, 4 * width)`, from `(128, width, warpgroups)`."""
     return np.moveaxis(fragment.reshape(4, 8, -1, fragment.shape[-1]), -1, 0)

@@ -140,29 +140,6 @@ def _lanes(chosen, values):
     return access_p.bind(values, function=function, types=(ShapedArray((WARPGROUP,), "int32"),))[0]
 
 
-def with_accumulators(ref, body):
-    def clear(memory, active):
-        memory[ref] = np.zeros((*ref.shape, len(active)), ref.dtype)
-        return []
-
-    access_p.bind(function=clear, types=())
-    body()
-    types = (ShapedArray(ref.shape[1:], ref.dtype),) * ref.shape[0]
-    return access_p.bind(function=lambda memory, _: list(memory[ref]), types=types)
-
-
-def accumulate(ref, index, values, factor, where):
-    def function(memory, active, index, values, factor, where):
-        where = where & active
-        threads, warpgroups = where.nonzero()
-        index = np.broadcast_to(index, where.shape)[where]
-        assert (index >= 0).all()
-        memory[ref][index, threads, :, warpgroups] += _of_threads(values * factor[:, None], where)
-        return []
-
-    access_p.bind(index, values, factor, where, function=function, types=())
-
-
 def _write(combine, ref, index, offset, values, where):
     width = math.prod(values.shape[1:])
 

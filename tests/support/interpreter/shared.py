@@ -10,11 +10,15 @@ from jax.core import ShapedArray
 
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from tests.support.interpreter import lockstep
+from tests.support.interpreter.arithmetic import pack, unpack
 from tests.support.interpreter.evaluate import access_p
 from tests.support.interpreter.lockstep import add_in_turn, poison
 
 
-def load(ref, index, where, offset=0):
+def load(ref, index, where, offset=0, width=None):
+    if width:
+        return pack([load(ref, (index + offset) * width + i, where) for i in range(width)])
+
     def function(memory, active, index, where):
         array, place, where = _access(memory, ref, index, where & active, "read")
         values = np.zeros((*where.shape, *ref.shape[1:]), ref.dtype)
@@ -26,6 +30,11 @@ def load(ref, index, where, offset=0):
 
 
 def store(ref, index, values, where, offset=0):
+    if values.ndim > len(ref.shape):
+        for i, number in enumerate(unpack(values)):
+            store(ref, (index + offset) * values.shape[1] + i, number, where)
+        return
+
     def function(memory, active, index, values, where):
         array, place, where = _access(memory, ref, index, where & active, "write")
         assert len(np.unique(place)) == len(place), "A race: two threads write one element."

@@ -3,15 +3,16 @@
     points  (images, queries, groups, points), each with coordinates and a weight
     result  `Lists`
 
-A plane is one group of one image, and a bin is one tile of a plane. This is one pass of a counting
+A plane is one group of one image, and each plane has its own bins. This is one pass of a counting
 sort, over chunks of a plane's samples. In `rank_samples` a warp owns a chunk, and counts its way
 through that: samples lie near their neighbours, so 32 of them take only a few atomics. No other
 warp has those counters, so every run gives the same ranks. In `plan_bins` a warp owns a bin, and
-adds up its chunks' counts. In `place_samples` a thread owns a sample, and lists its number.
+adds up its chunks' counts. In `place_samples` a thread owns a sample, and writes its entry.
 """
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,9 +23,8 @@ from jaxdeform._mosaic.loops import loop, unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.image_gradient.by_bins.tiles import CellTiles
-from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points, Sample
+from jaxdeform._sampling.scatter.tiles import Tiles
 from jaxdeform._shapes.indexing import Index, Shape, cdiv, ravel, split_index, starts, unravel
 
 _COUNTS = 4  # in a vector
@@ -35,12 +35,25 @@ class Listing:
     chunk: int  # samples, which are a multiple of 32 times the next
     samples_in_flight: int
     warpgroups: int
+    tag_bits: int
+    words: int  # of an entry: two, if a sample's number and its tag do not fit in one
+    width: int  # the entries in a vector. A list is filled up to whole vectors, with no tags.
+    part: int  # vectors
+
+    def encode(self, number: Array, tag: Array) -> Array:
+        return registers.pack([number << self.tag_bits | tag] if self.words == 1 else [number, tag])
+
+    def decode(self, words: Sequence[Array]) -> list[tuple[Array, Array]]:
+        """Each entry's number, and a word whose low bits are its tag."""
+        if self.words == 1:
+            return [(word >> self.tag_bits, word) for word in words]
+        return list(zip(words[::2], words[1::2], strict=True))
 
 
 class BinList(NamedTuple):
-    """So that no block has too much to do, a crowded bin has extra parts, for other blocks."""
+    """So that no warp has too much to do, a long list has extra parts, for other warps."""
 
-    first: Array  # in `Lists.samples`
+    first: Array  # vector of `Lists.entries`
     length: Array
     first_part: Array  # the number of the first of its extra parts
     parts: Array  # how many of those it has
@@ -49,64 +62,65 @@ class BinList(NamedTuple):
 class Lists(NamedTuple):
     """Arrays outside a kernel, and refs inside."""
 
-    samples: Any  # (images * groups * queries * points,): each one's number in its plane
-    bins: Any  # (tiles, images, groups, 4): the fields of `BinList`
-    owners: Any  # (the most extra parts that there can be,): each one's bin
-    taken: Any  # (1 + images * groups,): the extra parts that there are, then each plane's samples
+    entries: Any  # (vectors, width * words): each sample's number in its plane, and its tag
+    bins: Any  # (bins, images, groups, 4): the fields of `BinList`
+    owners: Any  # (the most extra parts that there can be,): each one's bin. None for no parts.
+    taken: Any  # (1 + images * groups,): the extra parts that there are, then each plane's vectors
 
     def bin(self, number: Array) -> BinList:
         return BinList(*registers.unpack(memory.load(self.bins, number, len(BinList._fields))))
 
+    def parts(self) -> Array:
+        return memory.load(self.taken, registers.zeros(dtype=jnp.int32))
+
     def owner(self, part: Array) -> Array:
         """An extra part's bin, masked if there is no such part."""
-        exists = part < memory.load(self.taken, part * 0)
+        exists = part < self.parts()
         return masked(memory.load(self.owners, part, where=exists), exists)
 
 
-def list_samples(
-    config: Listing, sampler: Sampler, tiles: CellTiles, points: Points, part: int
-) -> Lists:
-    """A bin has an extra part for each `part` samples, or fewer, beyond the first so many."""
+def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, list[Array]]:
+    """With two counters at zero for `grid.run_warps`, which so need no launch of their own."""
     images, queries, groups, taps = points.shape
     samples = queries * taps
-    chunks = cdiv(samples, config.chunk)
-    table = tiles.count, images, groups, cdiv(chunks, _COUNTS) * _COUNTS
-    own_tiles, ranks, counts = _rank(config, sampler, tiles, points, table)
-    bins, owners, taken, counts = _plan(config, counts, samples, part)
+    table = tiles.bins, images, groups, cdiv(samples, config.chunk * _COUNTS) * _COUNTS
+    own_bins, ranks, counts = _rank(config, tiles, points, table)
+    counters, lists, counts = _plan(config, counts, samples)
 
     def place_samples(
-        thread: Array, own_tiles: Ref, ranks: Ref, counts: Ref, bins: Ref, out: Ref
+        thread: Array, own_bins: Ref, ranks: Ref, counts: Ref, bins: Ref, out: Ref
     ) -> None:
         image, group, number = unravel(thread, (-1, groups, samples))
-        tile, rank = (
+        bin, ranked = (
             memory.load(ref, thread, where=image < images).astype(jnp.int32)
-            for ref in (own_tiles, ranks)
+            for ref in (own_bins, ranks)
         )
-        inside = (image < images) & (tile < tiles.count)
+        rank, tag = split_index(ranked, 1 << config.tag_bits)
         chunk, _ = split_index(number, config.chunk)
-        first = memory.load(bins, ravel((tile, image, group, 0), bins.shape), where=inside)
-        before = memory.load(counts, ravel((tile, image, group, chunk), table), where=inside)
-        memory.store(out, first + before + rank, number, where=inside)
+        first = memory.load(bins, ravel((bin, image, group, 0), bins.shape), where=tag != 0)
+        before = memory.load(counts, ravel((bin, image, group, chunk), table), where=tag != 0)
+        index = first * config.width + before + rank
+        memory.store(out, index, config.encode(number, tag), where=tag != 0)
 
-    listed = grid.run(
+    entries = grid.run(
         place_samples,
-        (own_tiles, ranks, counts, bins),
-        _numbers(points.count, samples),
+        (own_bins, ranks, counts, lists.bins),
+        lists.entries,
         threads=points.count,
         warpgroups=config.warpgroups,
         items_per_thread=config.samples_in_flight,
     )
-    return Lists(listed, bins, owners, taken)
+    return lists._replace(entries=entries), counters
 
 
-def _rank(config: Listing, sampler: Sampler, tiles: CellTiles, points: Points, table: Shape) -> Any:
-    """Each sample's tile, and its rank among its chunk's samples there; and a `table` of counts."""
+def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
+    """Each sample's bin; its rank among its chunk's samples there, and its tag; and the counts."""
     images, queries, groups, taps = points.shape
     samples, step = queries * taps, config.samples_in_flight * WARP
     chunks = cdiv(samples, config.chunk)
 
     def rank_samples(thread: Array, points: Points, out: tuple[Ref, Ref, Ref]) -> None:
-        own_tiles, ranks, counts = out
+        own_bins, ranks, counts = out
         image, chunk, group, lane = unravel(thread, (-1, chunks, groups, WARP))
 
         def numbers(i: Index) -> list[Array]:
@@ -120,40 +134,42 @@ def _rank(config: Listing, sampler: Sampler, tiles: CellTiles, points: Points, t
             return [points.load(*place(number)) for number in numbers(i)]
 
         def count(number: Array, loaded: Any) -> Any:
-            """The first lane in each tile counts for all of them. Outside is one tile more."""
-            sample = Sample.at(sampler, points, *place(number), numbers=loaded)
-            tile, _, inside = tiles.locate(sample)
-            peers = warp.match(tile := jnp.where(inside, tile, tiles.count))
+            """The first lane in each bin counts for all of them. Outside is one bin more."""
+            sample = Sample.at(tiles.sampler, points, *place(number), numbers=loaded)
+            bin, tag, inside = tiles.locate(sample)
+            peers = warp.match(bin := jnp.where(inside, bin, tiles.bins))
             leads = inside & (warp.count_before(peers) == 0)
-            counter = ravel((tile, image, group, chunk), table)
+            counter = ravel((bin, image, group, chunk), table)
             before = memory.fetch_add(counts, counter, registers.popcount(peers), leads)
             warp.sync()
             index = masked((image * groups + group) * samples + number, sample.valid)
-            return index, tile, peers, before
+            return index, bin, tag, peers, before
 
         def rank_next(i: Index, loaded: list[Any]) -> list[Any]:
             following = prefetch(i + 1)
             # All the atomics are on their way before any is waited for.
-            for index, tile, peers, before in list(map(count, numbers(i), loaded)):
+            for index, bin, tag, peers, before in list(map(count, numbers(i), loaded)):
                 rank = warp.shuffle(before, warp.first_of(peers)) + warp.count_before(peers)
-                memory.store(own_tiles, index, tile)
-                memory.store(ranks, index, rank)
+                memory.store(own_bins, index, bin)
+                memory.store(ranks, index, rank << config.tag_bits | tag)
             return following
 
         unrolled(config.chunk // step, rank_next, prefetch(0))
 
-    keys = _numbers(points.count, tiles.count), _numbers(points.count, config.chunk)
+    keys = [_numbers(points.count, n) for n in (tiles.bins + 1, config.chunk << config.tag_bits)]
     inputs, out = (points._replace(weights=None),), (*keys, jnp.zeros(table, jnp.int32))
     return grid.run(rank_samples, inputs, out, threads=images * chunks * groups * WARP)
 
 
-def _plan(config: Listing, counts: Array, samples: int, part: int) -> Any:
-    """The last fields of `Lists`; and in place of each count, the sum of its bin's before it."""
+def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Lists, Array]:
+    """The counters, lists with no entries yet, and for each count the sum of its bin's before it."""
     bins, vectors = counts.shape[:3], counts.shape[3] // _COUNTS
     planes = math.prod(bins[1:])
+    room = samples // config.width + min(bins[0], samples)  # a plane's vectors
+    most_parts = planes * ((samples - 1) // (config.part * config.width))
 
-    def plan_bins(block: Array, warpgroup: Array, out: tuple[Ref, Ref, Ref, Ref]) -> None:
-        records, owners, taken, counts = out
+    def plan_bins(block: Array, warpgroup: Array, out: Any) -> None:
+        counters, (entries, records, owners, taken), counts = out
         number, lane = warp.index(block * config.warpgroups + warpgroup), warp.lane()
         exists, (_, plane) = number < math.prod(bins), split_index(number, planes)
 
@@ -174,28 +190,28 @@ def _plan(config: Listing, counts: Array, samples: int, part: int) -> Any:
             own = i * WARP + lane
             memory.store(owners, bin.first_part + own, number, where=own < parts)
 
-        length = unrolled(cdiv(vectors, WARP), add_up, registers.zeros(dtype=jnp.int32))
-        parts, _ = split_index(jnp.maximum(length - 1, 0), part)
-        bin = BinList(
-            plane * samples + take(1 + plane, length), length, take(0 * plane, parts), parts
-        )
+        count = unrolled(cdiv(vectors, WARP), add_up, registers.zeros(dtype=jnp.int32))
+        length, _ = split_index(count + (config.width - 1), config.width)
+        parts, _ = split_index(jnp.maximum(length - 1, 0), config.part)
+        bin = BinList(plane * room + take(1 + plane, length), length, take(0 * plane, parts), parts)
         memory.store(records, number, registers.pack(bin), where=exists & (lane == 0))
-        loop(warp.iterations(parts, WARP), claim, None)
+        nothing = registers.zeros(entries.shape[1], jnp.int32)
+        memory.store(entries, bin.first + length - 1, nothing, where=(length > 0) & (lane == 0))
+        for counter in counters:
+            memory.store(counter, number, number, where=(number == 0) & (lane == 0))
+        if most_parts:
+            loop(warp.iterations(parts, WARP), claim, None)
 
-    out = (
+    lists = Lists(
+        Spec((planes * room, config.width * config.words), jnp.int32),
         Spec((*bins, len(BinList._fields)), jnp.int32),
-        Spec((most_parts(planes, samples, part),), jnp.int32),
+        Spec((most_parts,), jnp.int32) if most_parts else None,
         jnp.zeros(1 + planes, jnp.int32),
-        counts,
     )
     blocks = cdiv(math.prod(bins), config.warpgroups * warp.IN_A_WARPGROUP)
+    out = [Spec((1,), jnp.int32)] * 2, lists, counts
     return grid.run_blocks(plan_bins, (), out, blocks=blocks, warpgroups=config.warpgroups)
 
 
-def most_parts(planes: int, samples: int, part: int) -> int:
-    """Extra ones. An array of them is never empty."""
-    return max(planes * ((samples - 1) // part), 1)
-
-
-def _numbers(count: int, most: int) -> Spec:
-    return Spec((count,), jnp.uint16 if most < 2**16 else jnp.int32)
+def _numbers(count: int, end: int) -> Spec:
+    return Spec((count,), jnp.uint16 if end <= 2**16 else jnp.int32)

@@ -1,0 +1,66 @@
+"""What the ways of adding up a tile have in common."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from jax import Array
+
+from jaxdeform._mosaic.memory import Ref
+from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._sampling.scatter.tiles import Tiles
+
+
+class Round(NamedTuple):
+    """A sample for each lane of a warp. Lists run over the axes."""
+
+    valid: Array
+    row: Array  # where its channels start, or masked
+    low: Sequence[Array]  # its first pixel, counted from the tile's
+    fractions: Sequence[Array]
+    weight: Any
+
+
+class Piece(NamedTuple):
+    """One vector of a pixel's sums."""
+
+    pixel: Array  # in the tile
+    vector: Array
+    values: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Warp:
+    """What one warp works on."""
+
+    tiles: Tiles
+    slab: Array
+    shared: Ref
+    load: Callable[[Array, Array], Array]  # from a row and a vector of it, to its values
+
+
+@dataclasses.dataclass(frozen=True)
+class Adder(abc.ABC):
+    """Adds up a slab of a tile's channels, in float32. Its `sums` are those in registers."""
+
+    name: ClassVar[str]
+
+    subwarp: Subwarp
+
+    @property
+    def slabs(self) -> int:
+        return self.subwarp.slabs
+
+    @abc.abstractmethod
+    def array(self, tiles: Tiles) -> Any:
+        """The type of a block's shared memory."""
+
+    @abc.abstractmethod
+    def start(self, own: Warp) -> Any: ...
+
+    @abc.abstractmethod
+    def add(self, own: Warp, samples: Round, sums: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def finish(self, own: Warp, sums: Any, write: Callable[[list[Piece]], None]) -> None: ...
