@@ -5,7 +5,6 @@ lanes, has a row of it, and each of those lanes two neighbouring columns. In sha
 is one vector of an array of 16-byte vectors. In float32, a lane has one column of four.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -93,23 +92,22 @@ def transpose(values: Array) -> Array:
     return ptx.per_thread(emit, (values,), values.dtype, values.shape[1])
 
 
-def multiply_vectors(sums: Sequence[Array], a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-    """sums[i][n] + sum(a[i][k] @ b[k][n].T for k in range(len(b))), for i in (0, 1), in each warp.
+def multiply_vectors(sums: Sequence[Array], a: Array, b: Sequence[Array]) -> list[Array]:
+    """`multiply` in 16 bits, for each of the fragments that are the pairs of `sums` and `b`.
 
-    The pairs of each vector are fragments, which the second index counts. `a` and `b` have 16 bits.
+    The pairs of `a` are its four fragments.
     """
 
     def emit(*vectors: ir.Value) -> list[ir.Value]:
         upper, lower = map(ptx.elements, vectors[:2])
-        top, bottom, *right = (ptx.words(each, 32) for each in vectors[2:])
-        for k, n in itertools.product(range(0, len(b), 2), range(len(right[0]))):
+        left, *right = (ptx.words(each, 32) for each in vectors[2:])
+        for n, words in enumerate(zip(*right, strict=True)):
             pair = slice(2 * n, 2 * n + 2)
-            words = [top[k], bottom[k], top[k + 1], bottom[k + 1], right[k][n], right[k + 1][n]]
-            got = _multiply(b[0].dtype, upper[pair] + lower[pair], words)
+            got = _multiply(a.dtype, upper[pair] + lower[pair], [*left, *words])
             upper[pair], lower[pair] = got[:2], got[2:]
         return [ptx.to_register(upper), ptx.to_register(lower)]
 
-    return ptx.per_thread(emit, (*sums, *a, *b), [jnp.float32] * 2, sums[0].shape[1])
+    return ptx.per_thread(emit, (*sums, a, *b), [jnp.float32] * 2, sums[0].shape[1])
 
 
 def in_order(words: Sequence[Sequence[T]]) -> list[T]:

@@ -116,15 +116,15 @@ class Scatter:
 
 
 SPREADS = "usual", "uniform", "a few cells", "one cell"
-DTYPES = {"products": bf16, "shared-memory": f32}
-each_route = pytest.mark.parametrize("route", DTYPES)
 
 
-@each_route
-def test_hostile_offsets_and_cotangents(route, kernels):
+@pytest.mark.parametrize(
+    ("route", "dtype"), [("products", bf16), ("products", f32), ("shared-memory", f32)]
+)
+def test_hostile_offsets_and_cotangents(route, dtype, kernels):
     """Some bins have several parts, and some one."""
-    case = Scatter((23, 19), dtype=DTYPES[route])
-    gradient = case.compiled(route, edges=(4, 8), in_a_bin=(2, 1), part=64)
+    case = Scatter((23, 19), dtype=dtype)
+    gradient = case.compiled(route, edges=(4, 8), in_a_bin=(2, 1), part=32)
     for spread in SPREADS:
         case.check(gradient, spread)
 

@@ -15,8 +15,8 @@ from jaxdeform._sampling.scatter.tiles import Tiles
 class Round(NamedTuple):
     """A sample for each lane of a warp. Lists run over the axes."""
 
-    valid: Array
-    row: Array  # where its channels start, or masked
+    valid: Array  # if not, the lane has another sample of the plane
+    row: Array  # where its channels start
     low: Sequence[Array]  # its first pixel, counted from the tile's
     fractions: Sequence[Array]
     weight: Any
@@ -30,19 +30,20 @@ class Piece(NamedTuple):
     values: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Warp:
-    """What one warp works on."""
+class Task(NamedTuple):
+    """What one warp is to add up, and its means."""
 
     tiles: Tiles
     slab: Array
     shared: Ref
+    in_rounds: Callable[[Callable[[Round, Any], Any], Any], Any]  # folds a function over the rounds
     load: Callable[[Array, Array], Array]  # from a row and a vector of it, to its values
+    write: Callable[[list[Piece]], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Adder(abc.ABC):
-    """Adds up a slab of a tile's channels, in float32. Its `sums` are those in registers."""
+    """Adds up a slab of a tile's channels, in float32."""
 
     name: ClassVar[str]
 
@@ -57,10 +58,4 @@ class Adder(abc.ABC):
         """The type of a block's shared memory."""
 
     @abc.abstractmethod
-    def start(self, own: Warp) -> Any: ...
-
-    @abc.abstractmethod
-    def add(self, own: Warp, samples: Round, sums: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def finish(self, own: Warp, sums: Any, write: Callable[[list[Piece]], None]) -> None: ...
+    def add_up(self, task: Task) -> None: ...

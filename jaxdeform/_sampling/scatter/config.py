@@ -13,7 +13,7 @@ from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import choose
-from jaxdeform._sampling.layouts import Layout
+from jaxdeform._sampling.layouts import Layout, Sums
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._sampling.scatter.adder import Adder
@@ -34,50 +34,53 @@ _LANE_VECTORS = 2
 _MOST_SUMS = 2048
 _MOST_TERMS = 32
 _FEWEST_SAMPLES = 128
-_FEW_BINS = 512
+_FEW_BINS = 1024
 _SAMPLES_A_BIN = 1024
 _SHORTEST_PART = 1024
 _IN_FLIGHT = 4
-_ENTRIES = 4
+_ENTRIES = 8
 _WARPGROUPS = 0
 _MOST_TAG_BITS = 14
-_FILLING = 16
+_FILLING = 32
+_PREFETCH = True
+_ROOM = 32
 
 
 def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device) -> Scatter:
     """For an `(images, pixels, groups, depth)` image, whose samples' rows are in `layout`."""
+    depth, contiguous = x.shape[-1], layout.contiguous(x.shape[-1])
 
     def with_adder(adder: Adder, most_pixels: int, fewest_pixels: int = 1) -> Scatter:
         edges = _edges(sampler, points, adder, fewest_pixels, most_pixels, device)
         tiles = _in_bins(sampler, edges, points)
         listing = _listing(tiles, x, points, device)
-        alone = Scatter(tiles, listing, adder, 8, Residency(1, device.multiprocessors))
-        most = _WARPGROUPS or (6 if isinstance(adder, InShared) else 4 if tiles.pixels * adder.vectors * adder.subwarp.width > 256 else 5)
-        if _WARPGROUPS == 1:
-            return dataclasses.replace(alone, residency=Residency(1, 10**6))
+        prefetches = _PREFETCH and not isinstance(layout, Sums) and depth * x.dtype.itemsize >= 64
+        alone = Scatter(tiles, listing, adder, prefetches, 8, Residency(1, device.multiprocessors))
+        most = _WARPGROUPS or (
+            6
+            if isinstance(adder, InShared)
+            else 4
+            if tiles.pixels * adder.vectors * adder.subwarp.width * adder.splits > 256
+            else 5
+        )
         blocks = shared_memory.blocks_that_fit(alone.scratch, device.shared_memory, most)
         return dataclasses.replace(alone, residency=Residency(blocks, device.multiprocessors))
 
-    depth, contiguous = x.shape[-1], layout.contiguous(x.shape[-1])
     shared = _in_shared(sampler, depth, contiguous)
     sums = min(_MOST_SUMS, device.shared_memory // (4 * _WARPS_TO_FILL))
     in_shared = with_adder(shared, sums // (shared.subwarp.lanes * shared.subwarp.width))
 
     products = None
-    # Coefficients are rounded to the rows' dtype, and float16 would lose a wider weight's range.
-    fits = x.dtype == "bfloat16" or points.weights is None or points.weights.dtype == x.dtype
-    if (
-        device.has_mma
-        and x.dtype.itemsize == 2
-        and fits
-        and sampler.span <= 2
-        and contiguous % 2 == 0
-    ):
-        width = min(vector_width(x.dtype, contiguous), pl.next_power_of_2(cdiv(depth, QUAD)))
-        subwarp = Subwarp(max(width, 2), depth // max(width, 2), QUAD)
-        vectors = 1 if subwarp.slabs % 2 else _LANE_VECTORS
-        pixels = min(_LARGEST_PRODUCT, 8 * _MOST_ACCUMULATORS // (vectors * subwarp.width))
-        products = with_adder(Products(subwarp, x.dtype.name, vectors), pixels, 16)
+    if device.has_mma and sampler.span <= 2 and contiguous % 2 == 0:
+        width = max(min(math.gcd(8, contiguous), pl.next_power_of_2(cdiv(depth, QUAD))), 2)
+        subwarp = Subwarp(width, depth // width, QUAD)
+        splits = x.dtype.itemsize // 2
+        vectors = 1 if subwarp.slabs % 2 or splits > 1 else _LANE_VECTORS
+        pixels = min(_LARGEST_PRODUCT, 8 * _MOST_ACCUMULATORS // (splits * vectors * width))
+        dtype = "bfloat16" if splits > 1 else x.dtype.name
+        # Coefficients are rounded to that dtype, and float16 would lose a wider weight's range.
+        if dtype == "bfloat16" or points.weights is None or points.weights.dtype == dtype:
+            products = with_adder(Products(subwarp, dtype, splits, vectors), pixels, 16)
     return choose(device, (products, depth >= 8), (in_shared, True))
 
 
@@ -133,8 +136,8 @@ def _listing(tiles: Tiles, x: Spec, points: Points, device: Device) -> Listing:
     depth = x.shape[-1]
     part = max(
         _SHORTEST_PART,
-        2 * samples // tiles.bins,
-        32 * math.prod(tiles.reach) * depth // (80 + depth),
+        2 * samples // (tiles.bins * len(tiles.sampler.levels)),
+        _ROOM * math.prod(tiles.reach) * depth // (80 + depth),
     )
     return Listing(
         chunk,

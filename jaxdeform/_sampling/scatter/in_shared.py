@@ -17,7 +17,7 @@ from jax import Array
 from jaxdeform._mosaic import registers, shared_memory, warp
 from jaxdeform._mosaic.loops import unrolled, while_any
 from jaxdeform._mosaic.ptx import WARP
-from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Warp
+from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.tiles import Tiles
 from jaxdeform._shapes.indexing import Index, cdiv, every, pick, ravel, split_index, unravel, within
 
@@ -33,20 +33,31 @@ class InShared(Adder):
         vectors = warp.IN_A_WARPGROUP * tiles.pixels * self.subwarp.lanes
         return shared_memory.array(vectors, jnp.float32, self.subwarp.width)
 
-    def start(self, own: Warp) -> None:
+    def add_up(self, task: Task) -> None:
+        pieces, vector = self._pieces(task), self.subwarp.vector(task.slab)
+        in_flight = min(self.pieces_in_flight, pieces)
+
         def clear(i: Index, _: None) -> None:
-            _, index, exists = self._piece(own, i)
-            shared_memory.store(own.shared, index, registers.zeros(self.subwarp.width), exists)
+            _, index, exists = self._piece(task, i)
+            shared_memory.store(task.shared, index, registers.zeros(self.subwarp.width), exists)
 
-        unrolled(self._pieces(own), clear, None)
+        def write(i: Index, _: None) -> None:
+            places = (self._piece(task, i * in_flight + j) for j in range(in_flight))
+            task.write(
+                [Piece(p, vector, shared_memory.load(task.shared, *at)) for p, *at in places]
+            )
+
+        unrolled(pieces, clear, None, in_flight)
         warp.sync()
+        task.in_rounds(lambda samples, _: self._add(task, samples), None)
+        unrolled(cdiv(pieces, in_flight), write, None)
 
-    def add(self, own: Warp, samples: Round, sums: None) -> None:
-        subwarp, halo, vector = self.subwarp, own.tiles.halo, self.subwarp.vector(own.slab)
-        rows = [own.load(subwarp.broadcast(samples.row, i), vector) for i in range(subwarp.lanes)]
+    def _add(self, task: Task, samples: Round) -> None:
+        subwarp, halo, vector = self.subwarp, task.tiles.halo, self.subwarp.vector(task.slab)
+        rows = [task.load(subwarp.broadcast(samples.row, i), vector) for i in range(subwarp.lanes)]
 
         # One word says where a sample is, whether it leads those in its cell, and which is next.
-        sizes = [2 * edge for edge in own.tiles.edges]
+        sizes = [2 * edge for edge in task.tiles.edges]
         cell = jnp.where(samples.valid, ravel([i + halo for i in samples.low], sizes), 0)
         key = jnp.where(samples.valid, cell * subwarp.lanes + subwarp.lane(), -1 - warp.lane())
         peers = warp.match(key)
@@ -62,26 +73,14 @@ class InShared(Adder):
             cell, leads, follower = unravel(its_word, fields)
             low = [i - halo for i in unravel(cell, sizes)]
             follower = (follower & -subwarp.lanes) + subwarp.lane()
-            self._add_corners(own, rows[0], low, fractions, weight, leads != 0, follower)
+            self._add_corners(task, rows[0], low, fractions, weight, leads != 0, follower)
             return [*rows[1:], rows[0]]
 
         unrolled(subwarp.lanes, add_next, rows)
 
-    def finish(self, own: Warp, sums: None, write: Callable[[list[Piece]], None]) -> None:
-        vector, in_flight = (
-            self.subwarp.vector(own.slab),
-            min(self.pieces_in_flight, self._pieces(own)),
-        )
-
-        def write_next(i: Index, _: None) -> None:
-            places = (self._piece(own, i * in_flight + j) for j in range(in_flight))
-            write([Piece(p, vector, shared_memory.load(own.shared, *at)) for p, *at in places])
-
-        unrolled(cdiv(self._pieces(own), in_flight), write_next, None)
-
     def _add_corners(
         self,
-        own: Warp,
+        task: Task,
         row: Array,
         low: Sequence[Array],
         fractions: Sequence[Array],
@@ -89,7 +88,7 @@ class InShared(Adder):
         leads: Array,
         follower: Array,
     ) -> None:
-        sampler, edges, lanes = own.tiles.sampler, own.tiles.edges, self.subwarp.lanes
+        sampler, edges, lanes = task.tiles.sampler, task.tiles.edges, self.subwarp.lanes
         span, outer = sampler.span, sampler.rank - self.unrolled_axes
         weights, row = list(map(sampler.interpolation.weights, fractions)), registers.widen(row)
         corners = list(itertools.product(range(span), repeat=self.unrolled_axes))
@@ -100,7 +99,7 @@ class InShared(Adder):
             factors = (math.prod(each, start=scale) for each in itertools.product(*weights[outer:]))
             terms = _with_followers([registers.scale(row, factor) for factor in factors], follower)
             first = [*map(jnp.add, low, steps), *low[outer:]]
-            index = self._index(own, ravel(first, edges))
+            index = self._index(task, ravel(first, edges))
             wanted = every([leads, *map(within, first[:outer], edges)])
             inside = [
                 [within(i + step, edge) for step in range(span)]
@@ -108,23 +107,23 @@ class InShared(Adder):
             ]
             for corner, term, each in zip(corners, terms, itertools.product(*inside), strict=True):
                 offset, where = ravel(corner, edges[outer:]) * lanes, every([wanted, *each])
-                before = shared_memory.load(own.shared, index, where, offset)
-                shared_memory.store(own.shared, index, before + term, where, offset)
+                before = shared_memory.load(task.shared, index, where, offset)
+                shared_memory.store(task.shared, index, before + term, where, offset)
                 warp.sync()
 
         unrolled(span**outer, add_some, None)
 
-    def _index(self, own: Warp, pixel: Array) -> Array:
-        return (warp.index() * own.tiles.pixels + pixel) * self.subwarp.lanes + self.subwarp.lane()
+    def _index(self, task: Task, pixel: Array) -> Array:
+        return (warp.index() * task.tiles.pixels + pixel) * self.subwarp.lanes + self.subwarp.lane()
 
-    def _pieces(self, own: Warp) -> int:
+    def _pieces(self, task: Task) -> int:
         """For each lane."""
-        return cdiv(own.tiles.pixels * self.subwarp.lanes, WARP)
+        return cdiv(task.tiles.pixels * self.subwarp.lanes, WARP)
 
-    def _piece(self, own: Warp, i: Index) -> tuple[Array, Array, Array]:
+    def _piece(self, task: Task, i: Index) -> tuple[Array, Array, Array]:
         """Its pixel, its place in shared memory, and whether the tile has that."""
         pixel, _ = split_index(i * WARP + warp.lane(), self.subwarp.lanes)
-        return pixel, self._index(own, pixel), pixel < own.tiles.pixels
+        return pixel, self._index(task, pixel), pixel < task.tiles.pixels
 
 
 def _with_followers(terms: list[Array], follower: Array) -> list[Array]:

@@ -29,7 +29,7 @@ from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.samples import Points, Sample
 from jaxdeform._sampling.scatter import queue
-from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Warp
+from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.lists import Listing, Lists, list_samples
 from jaxdeform._sampling.scatter.queue import Ranges
 from jaxdeform._sampling.scatter.tiles import Tile, Tiles
@@ -41,6 +41,7 @@ class Scatter(Route):
     tiles: Tiles
     listing: Listing
     adder: Adder
+    prefetches: bool
     parts_in_flight: int
     residency: grid.Residency
 
@@ -86,7 +87,10 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
 
     def sum_tiles(item: Array, inputs: Any, parts: Ref | None, out: Ref, *scratch: Ref) -> None:
         image, number, group, slab = unravel(item, (-1, tiles.count, groups, slabs))
-        # A pyramid's coarse levels, whose tiles have the most samples, go first.
+        if len(tiles.sampler.levels) > 1:  # the coarse ones have the most samples, and go first
+            number, image, group, slab = unravel(item, (-1, images, groups, slabs))
+            image = jnp.where(number < tiles.count, image, images)
+            number = jnp.minimum(number, tiles.count - 1)
         lists, tile = inputs[0], tiles.numbered(tiles.count - 1 - number)
         bin, place, exists = tiles.source(tile, warp.lane())
         index = ravel((bin, image, group), lists.bins.shape[:3])
@@ -157,21 +161,39 @@ def _add_up(
     (lists, points, rows), (queues, shared) = inputs, scratch
     tiles, adder, subwarp = config.tiles, config.adder, config.adder.subwarp
 
+    image, origin = jnp.minimum(image, points.shape[0] - 1), tiles.origin(tile.place)
+
     def load(row: Array, vector: Array) -> Array:
-        return subwarp.load(rows, row + layout.offset(points, vector, subwarp.width), vector)
+        index = row + layout.offset(points, vector, subwarp.width)
+        exists = registers.always() & subwarp.has(vector)
+        return memory.load(rows, index, subwarp.width, where=exists, pinned=True)
 
-    def add(number: Array, exists: Array, sums: Any) -> Any:
+    def load_sample(number: Array) -> tuple[tuple[Array, ...], list[Array]]:
         query, point = split_index(number, points.shape[3])
-        place = jnp.where(exists, image, points.shape[0]), query, group, point
-        sample = Sample.at(tiles.sampler, points, *place)
-        axes = sample.stencil.axes
-        low = [axis.low - first for axis, first in zip(axes, origin, strict=True)]
-        row, fractions = layout.row(sample, subwarp.width), [axis.fraction for axis in axes]
-        return adder.add(own, Round(exists, row, low, fractions, sample.weight), sums)
+        place = image, query, group, point
+        numbers = points.load(*place)
+        if config.prefetches:
+            row = layout.row(
+                Sample.at(tiles.sampler, points, *place, numbers=numbers), subwarp.width
+            )
+            first = slab * (subwarp.slabs // adder.slabs * subwarp.lanes)
+            memory.prefetch(rows, row + layout.offset(points, first, subwarp.width), subwarp.width)
+        return (query, point), numbers
 
-    own, origin = Warp(tiles, slab, shared, load), tiles.origin(tile.place)
-    sums = queue.in_rounds(config.listing, lists.entries, ranges, queues, add, adder.start(own))
-    adder.finish(own, sums, write)
+    def in_rounds(add: Callable[[Round, Any], Any], sums: Any) -> Any:
+        def add_round(loaded: Any, exists: Array, sums: Any) -> Any:
+            (query, point), numbers = loaded
+            sample = Sample.at(tiles.sampler, points, image, query, group, point, numbers=numbers)
+            axes = sample.stencil.axes
+            low = [axis.low - first for axis, first in zip(axes, origin, strict=True)]
+            row, fractions = layout.row(sample, subwarp.width), [axis.fraction for axis in axes]
+            return add(Round(exists, row, low, fractions, sample.weight), sums)
+
+        return queue.in_rounds(
+            config.listing, lists.entries, ranges, queues, load_sample, add_round, sums
+        )
+
+    adder.add_up(Task(tiles, slab, shared, in_rounds, load, write))
 
 
 def _join(lists: Lists, parts: Array, in_flight: int) -> Array:

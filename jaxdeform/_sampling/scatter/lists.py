@@ -65,7 +65,7 @@ class Lists(NamedTuple):
     entries: Any  # (vectors, width * words): each sample's number in its plane, and its tag
     bins: Any  # (bins, images, groups, 4): the fields of `BinList`
     owners: Any  # (the most extra parts that there can be,): each one's bin. None for no parts.
-    taken: Any  # (1 + images * groups,): the extra parts that there are, then each plane's vectors
+    taken: Any  # counters: first of the extra parts that there are, then of each plane's vectors
 
     def bin(self, number: Array) -> BinList:
         return BinList(*registers.unpack(memory.load(self.bins, number, len(BinList._fields))))
@@ -166,6 +166,7 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Li
     bins, vectors = counts.shape[:3], counts.shape[3] // _COUNTS
     planes = math.prod(bins[1:])
     room = samples // config.width + min(bins[0], samples)  # a plane's vectors
+    apart = min(cdiv(bins[0], 8), WARP)  # atomics on one cache line take turns
     most_parts = planes * ((samples - 1) // (config.part * config.width))
 
     def plan_bins(block: Array, warpgroup: Array, out: Any) -> None:
@@ -193,7 +194,9 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Li
         count = unrolled(cdiv(vectors, WARP), add_up, registers.zeros(dtype=jnp.int32))
         length, _ = split_index(count + (config.width - 1), config.width)
         parts, _ = split_index(jnp.maximum(length - 1, 0), config.part)
-        bin = BinList(plane * room + take(1 + plane, length), length, take(0 * plane, parts), parts)
+        bin = BinList(
+            plane * room + take((1 + plane) * apart, length), length, take(0 * plane, parts), parts
+        )
         memory.store(records, number, registers.pack(bin), where=exists & (lane == 0))
         nothing = registers.zeros(entries.shape[1], jnp.int32)
         memory.store(entries, bin.first + length - 1, nothing, where=(length > 0) & (lane == 0))
@@ -206,7 +209,7 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Li
         Spec((planes * room, config.width * config.words), jnp.int32),
         Spec((*bins, len(BinList._fields)), jnp.int32),
         Spec((most_parts,), jnp.int32) if most_parts else None,
-        jnp.zeros(1 + planes, jnp.int32),
+        jnp.zeros((1 + planes) * apart, jnp.int32),
     )
     blocks = cdiv(math.prod(bins), config.warpgroups * warp.IN_A_WARPGROUP)
     out = [Spec((1,), jnp.int32)] * 2, lists, counts

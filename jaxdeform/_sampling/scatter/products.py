@@ -2,34 +2,43 @@
 
 Each lane writes its sample's few coefficients into a matrix in shared memory, which is otherwise
 zeros. The rows go straight from global memory into registers, where the sums are too.
+
+A float32 number is split into two bfloat16 ones, its high and low bits, and takes three products.
+
+The matrix's zeros would spread a NaN or an infinity over the tile. So a tile whose sums are not
+finite is added up again, one sample at a time.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import mma, registers, shared_memory, warp
-from jaxdeform._mosaic.loops import loop, unrolled
+from jaxdeform._mosaic.loops import loop, unrolled, while_any
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
-from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Warp
+from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.tiles import Tiles
-from jaxdeform._shapes.indexing import Index, cdiv, every, ravel, unravel, within
+from jaxdeform._shapes.indexing import Index, cdiv, every, ravel, total, unravel, within
 
 QUAD = WARP // SIDE  # the lanes that share a row of a fragment
-Sums = list[list[Array]]  # for each of a lane's vectors, and each eight pixels
+STEP = 2 * SIDE  # the pixels of one instruction, and its samples
+Sums = list[list[Array]]  # for each of a lane's vectors, and each of its pixels
 
 
 @dataclasses.dataclass(frozen=True)
 class Products(Adder):
-    """A quad is its subwarp. A tile's pixels are a multiple of 16."""
+    """A quad is its subwarp. A tile's pixels are a multiple of `STEP`."""
 
     name = "products"
 
-    dtype: str
+    dtype: str  # of the factors
+    splits: int  # how many of those stand for one number
     vectors: int  # of a slab, for each lane
 
     @property
@@ -37,99 +46,119 @@ class Products(Adder):
         return cdiv(self.subwarp.slabs, self.vectors)
 
     def array(self, tiles: Tiles) -> Any:
-        return shared_memory.array(warp.IN_A_WARPGROUP * tiles.pixels * WARP, self.dtype)
+        matrices = warp.IN_A_WARPGROUP * self.splits
+        return shared_memory.array(matrices * tiles.pixels * WARP, self.dtype)
 
-    def start(self, own: Warp) -> Sums:
+    def add_up(self, task: Task) -> None:
         def clear(i: Index, _: None) -> None:
-            zeros = registers.zeros(SIDE, self.dtype)
-            shared_memory.store(own.shared, _fragments(own) + i * WARP, zeros, registers.always())
+            index = (self._first(task) >> 3) + i * WARP + warp.lane()
+            shared_memory.store(
+                task.shared, index, registers.zeros(SIDE, self.dtype), registers.always()
+            )
 
-        unrolled(own.tiles.pixels // SIDE, clear, None)
+        def attempt(state: tuple[Sums, Array]) -> tuple[Sums, Array]:
+            """It leaves 1 if another attempt is due, and more if none is."""
+            number = state[1]
+            carefully = warp.reduce_max(number & 1)
+            sums = task.in_rounds(functools.partial(self._add, task, carefully), zeros)
+            everything = total(registers.unpack(total(itertools.chain(*sums))))
+            return sums, jnp.where(everything * 0 == 0, number + 2, 2 * number + 1)
+
+        unrolled(self.splits * task.tiles.pixels // SIDE, clear, None, unroll=4)
         warp.sync()
-        return [[registers.zeros(self.subwarp.width)] * (own.tiles.pixels // SIDE)] * self.vectors
-
-    def add(self, own: Warp, samples: Round, sums: Sums) -> Sums:
-        tiles, vectors = own.tiles, self._vectors(own)
-        starts = [warp.shuffle(samples.row, first + mma.row()) for first in range(0, WARP, SIDE)]
-        rows = [[mma.transpose(own.load(row, vector)) for row in starts] for vector in vectors]
-
-        low = _entry(own, ravel(samples.low, tiles.edges), warp.lane())
-        coefficients = tiles.sampler.coefficients(samples.fractions, samples.weight)
-        inside = [
-            every([samples.valid, *map(within, map(jnp.add, samples.low, corner), tiles.edges)])
-            for corner in tiles.sampler.corners
-        ]
-
-        def set_entries(numbers: list[Array]) -> None:
-            for corner, number, where in zip(tiles.sampler.corners, numbers, inside, strict=True):
-                offset = ravel(corner, tiles.edges) * WARP
-                shared_memory.store(own.shared, low, number, where, offset)
-            warp.sync()
-
-        def multiply(_: Array, sums: Sums) -> Sums:
-            sums, index, always = list(map(list, sums)), _fragments(own), registers.always()
-            for i in range(0, tiles.pixels // SIDE, 2):
-                a = [
-                    shared_memory.load(own.shared, index, always, j * WARP, SIDE)
-                    for j in (i, i + 1)
-                ]
-                for each, b in zip(sums, rows, strict=True):
-                    each[i : i + 2] = mma.multiply_vectors(each[i : i + 2], a, b)
-            return sums
-
-        def add_one(lane: Array, sums: Sums) -> Sums:
-            return self._add_one(own, samples, lane, sums)
-
-        set_entries(coefficients)
-        # The matrix's zeros would spread a NaN or an infinity over the tile.
-        spreads = self._any_not_finite(rows)
-        sums = loop(WARP * spreads, add_one, loop(1 - spreads, multiply, sums))
-        warp.sync()
-        set_entries([registers.zeros()] * len(inside))
-        return sums
-
-    def finish(self, own: Warp, sums: Sums, write: Callable[[list[Piece]], None]) -> None:
-        write(
+        zeros = [[registers.zeros(self.subwarp.width)] * len(_pixels(task))] * self.vectors
+        sums, _ = while_any(lambda state: state[1] < 2, attempt, (zeros, 0 * warp.lane()))
+        task.write(
             [
-                Piece(i * SIDE + mma.row(), vector, values)
-                for vector, each in zip(self._vectors(own), sums, strict=True)
-                for i, values in enumerate(each)
+                Piece(pixel, vector, values)
+                for vector, each in zip(self._vectors(task), sums, strict=True)
+                for pixel, values in zip(_pixels(task), each, strict=True)
             ]
         )
 
-    def _vectors(self, own: Warp) -> list[Array]:
-        return [self.subwarp.vector(own.slab * self.vectors + i) for i in range(self.vectors)]
+    def _add(self, task: Task, carefully: Array, samples: Round, sums: Sums) -> Sums:
+        tiles, size = task.tiles, task.tiles.pixels * WARP
+        starts = [warp.shuffle(samples.row, first + mma.row()) for first in range(0, WARP, SIDE)]
+        rows = [[task.load(start, vector) for start in starts] for vector in self._vectors(task)]
+        corners = [list(map(jnp.add, samples.low, corner)) for corner in tiles.sampler.corners]
+        entries = [self._entry(task, ravel(c, tiles.edges), warp.lane()) for c in corners]
+        inside = [every([samples.valid, *map(within, c, tiles.edges)]) for c in corners]
 
-    def _any_not_finite(self, rows: list[list[Array]]) -> Array:
-        """1 or 0. Tensor cores find that in the fewest instructions: as a product with zeros."""
-        probe = [registers.zeros(self.subwarp.width)] * 2
-        for b in rows:
-            probe = mma.multiply_vectors(probe, [registers.zeros(SIDE, self.dtype)] * 2, b)
-        anything = sum(registers.unpack(probe[0]), registers.zeros())
-        return warp.reduce_max((anything != 0).astype(jnp.int32))
+        def set_entries(numbers: Sequence[Sequence[Array]]) -> None:
+            for entry, halves, where in zip(entries, numbers, inside, strict=True):
+                for i, half in enumerate(halves):
+                    shared_memory.store(task.shared, entry, half, where, i * size)
+            warp.sync()
 
-    def _add_one(self, own: Warp, samples: Round, lane: Array, sums: Sums) -> Sums:
-        """One lane's sample, to its own pixels alone."""
-        row, *low = (warp.shuffle(number, lane) for number in (samples.row, *samples.low))
-        rows = [own.load(row, vector) for vector in self._vectors(own)]
-        sums = list(map(list, sums))
-        for i in range(own.tiles.pixels // SIDE):
-            pixel = i * SIDE + mma.row()
-            steps = map(jnp.subtract, unravel(pixel, own.tiles.edges), low)
-            reads = every(within(step, own.tiles.sampler.span) for step in steps)
-            factor = shared_memory.load(own.shared, _entry(own, pixel, lane), reads)
-            for each, values in zip(sums, rows, strict=True):
-                term = registers.scale(values, registers.widen(factor))
-                each[i] = registers.where(reads, each[i] + term, each[i])
+        def add_one(lane: Array, sums: Sums) -> Sums:
+            return self._add_one(task, samples, lane, sums)
+
+        set_entries(
+            list(map(self._split, tiles.sampler.coefficients(samples.fractions, samples.weight)))
+        )
+        sums = loop(1 - carefully, lambda _, sums: self._multiply(task, rows, sums), sums)
+        sums = loop(WARP * carefully, add_one, sums)
+        warp.sync()
+        set_entries([[registers.zeros()] * self.splits] * len(corners))
         return sums
 
+    def _multiply(self, task: Task, rows: list[list[Array]], sums: Sums) -> Sums:
+        """`rows` has a list for each of the lane's vectors, with one for each eight samples."""
+        steps, sums = task.tiles.pixels // STEP, list(map(list, sums))
+        index, always = (self._first(task) >> 3) + warp.lane(), registers.always()
+        for k in range(WARP // STEP):
+            right = [[self._split(row) for row in each[2 * k : 2 * k + 2]] for each in rows]
+            right = [[list(map(mma.transpose, halves)) for halves in each] for each in right]
+            for m, half in itertools.product(range(steps), range(self.splits)):
+                offset = ((half * 2 + k) * steps + m) * WARP
+                left = shared_memory.load(task.shared, index, always, offset, SIDE)
+                for each, pair in zip(sums, right, strict=True):
+                    for b in list(zip(*pair, strict=True))[: self.splits - half]:  # not low by low
+                        each[2 * m : 2 * m + 2] = mma.multiply_vectors(
+                            each[2 * m : 2 * m + 2], left, b
+                        )
+        return sums
 
-def _entry(own: Warp, pixel: Array, lane: Array) -> Array:
-    """A pixel's samples are in such an order that a lane loads all its fragments as one vector."""
-    fragment, quad_lane, odd = unravel(lane, (QUAD, QUAD, 2))
-    return (warp.index() * own.tiles.pixels + pixel) * WARP + quad_lane * SIDE + fragment * 2 + odd
+    def _add_one(self, task: Task, samples: Round, lane: Array, sums: Sums) -> Sums:
+        """One lane's sample, to its own pixels alone."""
+        tiles, sums = task.tiles, list(map(list, sums))
+        numbers = samples.valid.astype(jnp.int32), samples.row, *samples.low
+        valid, start, *low = (warp.shuffle(number, lane) for number in numbers)
+        rows = [registers.widen(task.load(start, vector)) for vector in self._vectors(task)]
+        for i, pixel in enumerate(_pixels(task)):
+            steps = map(jnp.subtract, unravel(pixel, tiles.edges), low)
+            reads = every([valid != 0, *(within(step, tiles.sampler.span) for step in steps)])
+            entry, offsets = self._entry(task, pixel, lane), range(self.splits)
+            halves = (
+                shared_memory.load(task.shared, entry, reads, j * tiles.pixels * WARP)
+                for j in offsets
+            )
+            factor = total(map(registers.widen, halves))
+            for each, row in zip(sums, rows, strict=True):
+                each[i] = registers.where(reads, each[i] + registers.scale(row, factor), each[i])
+        return sums
+
+    def _split(self, values: Array) -> list[Array]:
+        high = values.astype(self.dtype)
+        if self.splits == 1:
+            return [high]
+        return [high, (values - registers.widen(high)).astype(self.dtype)]
+
+    def _vectors(self, task: Task) -> list[Array]:
+        return [self.subwarp.vector(task.slab * self.vectors + i) for i in range(self.vectors)]
+
+    def _first(self, task: Task) -> Array:
+        """The first entry of this warp's matrices."""
+        return warp.index() * (self.splits * task.tiles.pixels * WARP)
+
+    def _entry(self, task: Task, pixel: Array, sample: Array) -> Array:
+        """They are in such an order that a lane loads an instruction's operand as one vector."""
+        step, fragment, quad_lane, odd = unravel(sample, (-1, 2, QUAD, 2))
+        place = step, pixel >> 1, quad_lane, fragment, pixel & 1, odd
+        return self._first(task) + ravel(place, (-1, task.tiles.pixels // 2, QUAD, 2, 2, 2))
 
 
-def _fragments(own: Warp) -> Array:
-    """That vector, for the first eight pixels."""
-    return warp.index() * (own.tiles.pixels * QUAD) + warp.lane()
+def _pixels(task: Task) -> list[Array]:
+    """Those whose sums this lane has: two neighbours of each step."""
+    firsts = range(0, task.tiles.pixels, STEP)
+    return [first + 2 * mma.row() + odd for first in firsts for odd in (0, 1)]

@@ -39,10 +39,14 @@ def in_rounds(
     entries: Ref,
     ranges: Ranges,
     queues: Ref,
-    add: Callable[[Array, Array, T], T],
+    load: Callable[[Array], Any],
+    add: Callable[[Any, Array, T], T],
     sums: T,
 ) -> T:
-    """Calls `add(each lane's sample, whether it has one, sums)`."""
+    """Calls `add(load(a lane's sample), whether it has one, sums)`. A lane with none gets sample 0.
+
+    It calls `load` a round ahead, so that one round's work hides the wait for the next.
+    """
     bottom, lane = warp.index() * (queues.shape[0] // warp.IN_A_WARPGROUP), warp.lane()
     before, vectors = warp.prefix_sum(ranges.length)
 
@@ -67,13 +71,14 @@ def in_rounds(
         queued += added
         left = jnp.where((i + 1) * WARP < vectors, queued & (WARP - 1), 0)
 
-        def add_round(j: Array, sums: T) -> T:
+        def load_round(j: Index) -> Any:
             index = left + j * WARP + lane
-            return add(
-                shared_memory.load(queues, bottom + index, index < queued), index < queued, sums
-            )
+            return load(shared_memory.load(queues, bottom + index, index < queued))
 
-        sums = loop(warp.iterations(queued - left, WARP), add_round, sums)
+        def add_round(j: Array, state: tuple[Any, T]) -> tuple[Any, T]:
+            return load_round(j + 1), add(state[0], left + j * WARP + lane < queued, state[1])
+
+        _, sums = loop(warp.iterations(queued - left, WARP), add_round, (load_round(0), sums))
         warp.sync()
         return following, left, sums
 

@@ -61,12 +61,12 @@ def transpose(values):
 def multiply_vectors(sums, a, b):
     def function(memory, active, *vectors):
         matrices = [[_to_matrices(p).astype(np.float32) for p in _pairs(v)] for v in vectors]
-        results, left, right = matrices[:2], matrices[2:4], matrices[4:]
+        results, left, right = matrices[:2], matrices[2], matrices[3:]
         for i, k, n in np.ndindex(2, len(right), len(right[0])):
-            results[i][n] = results[i][n] + left[i][k] @ right[k][n].swapaxes(2, 3)
+            results[i][n] = results[i][n] + left[2 * k + i] @ right[k][n].swapaxes(2, 3)
         return [np.concatenate(list(map(_to_fragment, each)), 1) for each in results]
 
-    return access_p.bind(*sums, *a, *b, function=function, types=tuple(map(jax.typeof, sums)))
+    return access_p.bind(*sums, a, *b, function=function, types=tuple(map(jax.typeof, sums)))
 
 
 def _pairs(vectors):
