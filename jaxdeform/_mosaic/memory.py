@@ -39,14 +39,12 @@ def load(
     offset: int | Array = 0,
     where: Array | None = None,
     prefetch: bool = True,
-    pinned: bool = False,
 ) -> Array:
     """jnp.where(where, ref.reshape(-1, width)[index + offset], 0), or a number if no width.
 
     `where` defaults to `index >= 0`. An `offset` is folded into the instruction, or else into a
     pointer that loads with the same one share.
     With `prefetch`, a miss in the L2 cache fetches the whole 128-byte line, for other threads.
-    The compiler does not move a `pinned` load down to its first use.
     """
     instruction = "ld.global.nc" + ".L2::128B" * prefetch
 
@@ -60,7 +58,6 @@ def load(
                 f"{clear} @${n + 1} {instruction}{access.suffix} {access.placeholders(0)}, [${n}];",
                 results=[ptx.integer(access.bits)] * n,
                 operands=[access.address, *ptx.elements(where)],
-                side_effects=pinned,
             )
         return vector.bitcast(register, ptx.to_register(words))
 

@@ -37,7 +37,7 @@ class Task(NamedTuple):
     slab: Array
     shared: Ref
     in_rounds: Callable[[Callable[[Round, Any], Any], Any], Any]  # folds a function over the rounds
-    load: Callable[[Array, Array], Array]  # from a row and a vector of it, to its values
+    load: Callable[[Array, Array, Array], Array]  # a row's vector, or zeros where it is not wanted
     write: Callable[[list[Piece]], None]
 
 

@@ -54,7 +54,8 @@ class InShared(Adder):
 
     def _add(self, task: Task, samples: Round) -> None:
         subwarp, halo, vector = self.subwarp, task.tiles.halo, self.subwarp.vector(task.slab)
-        rows = [task.load(subwarp.broadcast(samples.row, i), vector) for i in range(subwarp.lanes)]
+        starts = (subwarp.broadcast(samples.row, i) for i in range(subwarp.lanes))
+        rows = [task.load(start, vector, registers.always()) for start in starts]
 
         # One word says where a sample is, whether it leads those in its cell, and which is next.
         sizes = [2 * edge for edge in task.tiles.edges]

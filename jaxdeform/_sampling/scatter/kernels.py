@@ -163,10 +163,9 @@ def _add_up(
 
     image, origin = jnp.minimum(image, points.shape[0] - 1), tiles.origin(tile.place)
 
-    def load(row: Array, vector: Array) -> Array:
+    def load(row: Array, vector: Array, where: Array) -> Array:
         index = row + layout.offset(points, vector, subwarp.width)
-        exists = registers.always() & subwarp.has(vector)
-        return memory.load(rows, index, subwarp.width, where=exists, pinned=True)
+        return memory.load(rows, index, subwarp.width, where=where & subwarp.has(vector))
 
     def load_sample(number: Array) -> tuple[tuple[Array, ...], list[Array]]:
         query, point = split_index(number, points.shape[3])

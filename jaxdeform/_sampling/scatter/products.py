@@ -79,7 +79,9 @@ class Products(Adder):
     def _add(self, task: Task, carefully: Array, samples: Round, sums: Sums) -> Sums:
         tiles, size = task.tiles, task.tiles.pixels * WARP
         starts = [warp.shuffle(samples.row, first + mma.row()) for first in range(0, WARP, SIDE)]
-        rows = [[task.load(start, vector) for start in starts] for vector in self._vectors(task)]
+        # Zeros are cheaper than a branch around the products, into which the loads would sink.
+        quick = registers.always() & (carefully == 0)
+        rows = [[task.load(start, v, quick) for start in starts] for v in self._vectors(task)]
         corners = [list(map(jnp.add, samples.low, corner)) for corner in tiles.sampler.corners]
         entries = [self._entry(task, ravel(c, tiles.edges), warp.lane()) for c in corners]
         inside = [every([samples.valid, *map(within, c, tiles.edges)]) for c in corners]
@@ -96,8 +98,7 @@ class Products(Adder):
         set_entries(
             list(map(self._split, tiles.sampler.coefficients(samples.fractions, samples.weight)))
         )
-        sums = loop(1 - carefully, lambda _, sums: self._multiply(task, rows, sums), sums)
-        sums = loop(WARP * carefully, add_one, sums)
+        sums = loop(WARP * carefully, add_one, self._multiply(task, rows, sums))
         warp.sync()
         set_entries([[registers.zeros()] * self.splits] * len(corners))
         return sums
@@ -124,7 +125,7 @@ class Products(Adder):
         tiles, sums = task.tiles, list(map(list, sums))
         numbers = samples.valid.astype(jnp.int32), samples.row, *samples.low
         valid, start, *low = (warp.shuffle(number, lane) for number in numbers)
-        rows = [registers.widen(task.load(start, vector)) for vector in self._vectors(task)]
+        rows = [registers.widen(task.load(start, v, valid != 0)) for v in self._vectors(task)]
         for i, pixel in enumerate(_pixels(task)):
             steps = map(jnp.subtract, unravel(pixel, tiles.edges), low)
             reads = every([valid != 0, *(within(step, tiles.sampler.span) for step in steps)])

@@ -72,7 +72,7 @@ def poison(dtype):
     return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).max
 
 
-def load(ref, index, width=None, *, offset=0, where=None, prefetch=True, pinned=False):
+def load(ref, index, width=None, *, offset=0, where=None, prefetch=True):
     def function(memory, active, index, where):
         rows, index, where = _locate(memory[ref], width or 1, index, 0, where & active)
         values = np.zeros((*where.shape, width or 1), ref.dtype)
