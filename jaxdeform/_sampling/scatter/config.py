@@ -28,7 +28,7 @@ BYTES_A_SAMPLE = 24  # of scratch: about the most that the lists, and the making
 
 _WARPS_TO_FILL = 16  # a multiprocessor
 _RANKING_WARPS = 32
-_LARGEST_PRODUCT = 64  # pixels
+_LARGEST_PRODUCT = 32  # pixels
 _MOST_ACCUMULATORS = 64
 _LANE_VECTORS = 2
 _MOST_SUMS = 2048
@@ -41,9 +41,10 @@ _IN_FLIGHT = 4
 _ENTRIES = 8
 _WARPGROUPS = 0
 _MOST_TAG_BITS = 14
-_FILLING = 32
+_FILLING = 16
 _PREFETCH = True
 _ROOM = 32
+_ROUNDS = 8
 
 
 def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device) -> Scatter:
@@ -56,13 +57,8 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
         listing = _listing(tiles, x, points, device)
         prefetches = _PREFETCH and not isinstance(layout, Sums) and depth * x.dtype.itemsize >= 64
         alone = Scatter(tiles, listing, adder, prefetches, 8, Residency(1, device.multiprocessors))
-        most = _WARPGROUPS or (
-            6
-            if isinstance(adder, InShared)
-            else 4
-            if tiles.pixels * adder.vectors * adder.subwarp.width * adder.splits > 256
-            else 5
-        )
+        wide = isinstance(adder, Products) and adder.vectors * adder.splits * adder.subwarp.width > 8
+        most = _WARPGROUPS or (6 if isinstance(adder, InShared) else 3 if wide else 4)
         blocks = shared_memory.blocks_that_fit(alone.scratch, device.shared_memory, most)
         return dataclasses.replace(alone, residency=Residency(blocks, device.multiprocessors))
 
@@ -146,5 +142,6 @@ def _listing(tiles: Tiles, x: Spec, points: Points, device: Device) -> Listing:
         tag_bits=tiles.tag_bits,
         words=1 if samples << tiles.tag_bits < 2**31 else 2,
         width=_ENTRIES,
+        rounds=_ROUNDS,
         part=cdiv(part, _ENTRIES * WARP) * WARP,
     )

@@ -39,6 +39,7 @@ class Listing:
     words: int  # of an entry: two, if a sample's number and its tag do not fit in one
     width: int  # the entries in a vector. A list is filled up to whole vectors, with no tags.
     part: int  # vectors
+    rounds: int  # that a warp gathers from the lists before it adds any
 
     def encode(self, number: Array, tag: Array) -> Array:
         return registers.pack([number << self.tag_bits | tag] if self.words == 1 else [number, tag])
