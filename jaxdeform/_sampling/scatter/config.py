@@ -44,7 +44,8 @@ _MOST_TAG_BITS = 14
 _FILLING = 16
 _PREFETCH = True
 _ROOM = 32
-_ROUNDS = 8
+_ABREAST = 2
+_LINES = None
 
 
 def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: Device) -> Scatter:
@@ -56,7 +57,10 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
         tiles = _in_bins(sampler, edges, points)
         listing = _listing(tiles, x, points, device)
         prefetches = _PREFETCH and not isinstance(layout, Sums) and depth * x.dtype.itemsize >= 64
-        alone = Scatter(tiles, listing, adder, prefetches, 8, Residency(1, device.multiprocessors))
+        pyramid = len(sampler.levels) > 1
+        abreast = math.gcd(x.shape[2], _ABREAST) if pyramid else x.shape[2]
+        lines = not pyramid if _LINES is None else _LINES
+        alone = Scatter(tiles, listing, adder, abreast, lines, prefetches, 8, Residency(1, device.multiprocessors))
         wide = isinstance(adder, Products) and adder.vectors * adder.splits * adder.subwarp.width > 8
         most = _WARPGROUPS or (6 if isinstance(adder, InShared) else 3 if wide else 4)
         blocks = shared_memory.blocks_that_fit(alone.scratch, device.shared_memory, most)
@@ -142,6 +146,5 @@ def _listing(tiles: Tiles, x: Spec, points: Points, device: Device) -> Listing:
         tag_bits=tiles.tag_bits,
         words=1 if samples << tiles.tag_bits < 2**31 else 2,
         width=_ENTRIES,
-        rounds=_ROUNDS,
         part=cdiv(part, _ENTRIES * WARP) * WARP,
     )

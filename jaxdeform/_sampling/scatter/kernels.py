@@ -41,6 +41,8 @@ class Scatter(Route):
     tiles: Tiles
     listing: Listing
     adder: Adder
+    abreast: int  # groups whose tiles are taken together, so that the L2 cache holds their samples
+    whole_lines: bool  # whether a load brings its whole cache line, for the warps that run beside it
     prefetches: bool
     parts_in_flight: int
     residency: grid.Residency
@@ -77,7 +79,7 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
                 index = index_in(out, (number, pixel), piece, inside & (owner >= 0))
                 memory.store(out, index, piece.values)
 
-        bin, image, group = unravel(jnp.maximum(owner, 0), lists.bins.shape[:3])
+        image, group, bin = unravel(jnp.maximum(owner, 0), lists.bins.shape[:3])
         listed = lists.bin(owner)
         skipped = (1 + number - listed.first_part) * part
         length = jnp.where((warp.lane() == 0) & (owner >= 0), listed.length - skipped, 0)
@@ -86,14 +88,14 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
         _add_up(config, layout, inputs, scratch, *task, ranges, write)
 
     def sum_tiles(item: Array, inputs: Any, parts: Ref | None, out: Ref, *scratch: Ref) -> None:
-        image, number, group, slab = unravel(item, (-1, tiles.count, groups, slabs))
-        if len(tiles.sampler.levels) > 1:  # the coarse ones have the most samples, and go first
-            number, image, group, slab = unravel(item, (-1, images, groups, slabs))
-            image = jnp.where(number < tiles.count, image, images)
-            number = jnp.minimum(number, tiles.count - 1)
+        image, first, number, group, slab = unravel(
+            item, (-1, groups // config.abreast, tiles.count, config.abreast, slabs)
+        )
+        group += first * config.abreast
+        # A pyramid's coarse levels, whose tiles have the most samples, go first.
         lists, tile = inputs[0], tiles.numbered(tiles.count - 1 - number)
         bin, place, exists = tiles.source(tile, warp.lane())
-        index = ravel((bin, image, group), lists.bins.shape[:3])
+        index = ravel((image, group, bin), lists.bins.shape[:3])
         listed = lists.bin(masked(index, exists & (image < images)))
         tag = tiles.tag([jnp.where(exists, i, 0) for i in place])
         ranges = Ranges(
@@ -165,12 +167,12 @@ def _add_up(
 
     def load(row: Array, vector: Array, where: Array) -> Array:
         index = row + layout.offset(points, vector, subwarp.width)
-        return memory.load(rows, index, subwarp.width, where=where & subwarp.has(vector))
+        return memory.load(rows, index, subwarp.width, where=where & subwarp.has(vector), prefetch=config.whole_lines)
 
     def load_sample(number: Array) -> tuple[tuple[Array, ...], list[Array]]:
         query, point = split_index(number, points.shape[3])
         place = image, query, group, point
-        numbers = points.load(*place)
+        numbers = points.load(*place, prefetch=config.whole_lines)
         if config.prefetches:
             row = layout.row(
                 Sample.at(tiles.sampler, points, *place, numbers=numbers), subwarp.width

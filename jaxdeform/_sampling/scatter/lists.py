@@ -39,7 +39,6 @@ class Listing:
     words: int  # of an entry: two, if a sample's number and its tag do not fit in one
     width: int  # the entries in a vector. A list is filled up to whole vectors, with no tags.
     part: int  # vectors
-    rounds: int  # that a warp gathers from the lists before it adds any
 
     def encode(self, number: Array, tag: Array) -> Array:
         return registers.pack([number << self.tag_bits | tag] if self.words == 1 else [number, tag])
@@ -64,7 +63,7 @@ class Lists(NamedTuple):
     """Arrays outside a kernel, and refs inside."""
 
     entries: Any  # (vectors, width * words): each sample's number in its plane, and its tag
-    bins: Any  # (bins, images, groups, 4): the fields of `BinList`
+    bins: Any  # (images, groups, bins, 4): the fields of `BinList`
     owners: Any  # (the most extra parts that there can be,): each one's bin. None for no parts.
     taken: Any  # counters: first of the extra parts that there are, then of each plane's vectors
 
@@ -84,7 +83,7 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
     """With two counters at zero for `grid.run_warps`, which so need no launch of their own."""
     images, queries, groups, taps = points.shape
     samples = queries * taps
-    table = tiles.bins, images, groups, cdiv(samples, config.chunk * _COUNTS) * _COUNTS
+    table = images, groups, tiles.bins, cdiv(samples, config.chunk * _COUNTS) * _COUNTS
     own_bins, ranks, counts = _rank(config, tiles, points, table)
     counters, lists, counts = _plan(config, counts, samples)
 
@@ -98,8 +97,8 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
         )
         rank, tag = split_index(ranked, 1 << config.tag_bits)
         chunk, _ = split_index(number, config.chunk)
-        first = memory.load(bins, ravel((bin, image, group, 0), bins.shape), where=tag != 0)
-        before = memory.load(counts, ravel((bin, image, group, chunk), table), where=tag != 0)
+        first = memory.load(bins, ravel((image, group, bin, 0), bins.shape), where=tag != 0)
+        before = memory.load(counts, ravel((image, group, bin, chunk), table), where=tag != 0)
         index = first * config.width + before + rank
         memory.store(out, index, config.encode(number, tag), where=tag != 0)
 
@@ -140,7 +139,7 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
             bin, tag, inside = tiles.locate(sample)
             peers = warp.match(bin := jnp.where(inside, bin, tiles.bins))
             leads = inside & (warp.count_before(peers) == 0)
-            counter = ravel((bin, image, group, chunk), table)
+            counter = ravel((image, group, bin, chunk), table)
             before = memory.fetch_add(counts, counter, registers.popcount(peers), leads)
             warp.sync()
             index = masked((image * groups + group) * samples + number, sample.valid)
@@ -165,15 +164,15 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
 def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Lists, Array]:
     """The counters, lists with no entries yet, and for each count the sum of its bin's before it."""
     bins, vectors = counts.shape[:3], counts.shape[3] // _COUNTS
-    planes = math.prod(bins[1:])
-    room = samples // config.width + min(bins[0], samples)  # a plane's vectors
-    apart = min(cdiv(bins[0], 8), WARP)  # atomics on one cache line take turns
+    planes = math.prod(bins[:2])
+    room = samples // config.width + min(bins[2], samples)  # a plane's vectors
+    apart = min(cdiv(bins[2], 8), WARP)  # atomics on one cache line take turns
     most_parts = planes * ((samples - 1) // (config.part * config.width))
 
     def plan_bins(block: Array, warpgroup: Array, out: Any) -> None:
         counters, (entries, records, owners, taken), counts = out
         number, lane = warp.index(block * config.warpgroups + warpgroup), warp.lane()
-        exists, (_, plane) = number < math.prod(bins), split_index(number, planes)
+        exists, (plane, _) = number < math.prod(bins), split_index(number, bins[2])
 
         def add_up(i: Index, length: Array) -> Array:
             vector = i * WARP + lane

@@ -31,7 +31,7 @@ class Ranges(NamedTuple):
 
 def array(listing: Listing) -> Any:
     """The type of a block's queues. Each has room for a vector a lane, and what was left over."""
-    return shared_memory.array(warp.IN_A_WARPGROUP * WARP * (listing.width + listing.rounds), jnp.int32)
+    return shared_memory.array(warp.IN_A_WARPGROUP * WARP * (listing.width + 1), jnp.int32)
 
 
 def in_rounds(
@@ -69,8 +69,7 @@ def in_rounds(
             shared_memory.store(queues, bottom + queued + others + place, number, hit)
         warp.sync()
         queued += added
-        left = jnp.where(queued < listing.rounds * WARP, queued, queued & (WARP - 1))
-        left = jnp.where((i + 1) * WARP < vectors, left, 0)
+        left = jnp.where((i + 1) * WARP < vectors, queued & (WARP - 1), 0)
 
         def load_round(j: Index) -> Any:
             index = left + j * WARP + lane
