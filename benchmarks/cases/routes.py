@@ -26,17 +26,9 @@ class Routes:
 
 CASES = {
     "rcnn-c3": Routes(deform_conv.LARGE_BATCHES["rcnn-c3"], ("fused", "columns")),
-    "dino-decoder": Routes(sampling.ATTENTION["dino-decoder"], ("bitsets", "counting-sort")),
-    "rtdetr-decoder": Routes(sampling.ATTENTION["rtdetr-decoder"], ("bitsets", "counting-sort")),
-    "detr-decoder": Routes(
-        sampling.Attention(2, sampling.PYRAMID, 300), ("bitsets", "counting-sort")
-    ),
-    "edvr": Routes(deform_conv.LARGE_BATCHES["edvr"], ("bins", "counting-sort")),
-    "rgb": Routes(sampling.FEW_CHANNELS["rgb"], ("bins", "counting-sort", "radix-sort")),
-    "detr-encoder": Routes(sampling.ATTENTION["detr-encoder"], ("counting-sort", "radix-sort")),
-    # A spatial transformer's many small crops, and features that are warped at full HD.
-    "crops": Routes(sampling.Warp((32768, 7, 7, 64)), ("radix-sort", "counting-sort", "bins")),
-    "full-hd": Routes(sampling.Warp((1, 1080, 1920, 64)), ("radix-sort", "bins")),
+    "detr-encoder": Routes(sampling.ATTENTION["detr-encoder"], ("products", "shared-memory")),
+    "edvr": Routes(deform_conv.LARGE_BATCHES["edvr"], ("products", "shared-memory")),
+    "rgba": Routes(sampling.Warp((16, 512, 512, 4)), ("shared-memory", "products")),
     "convnext-s1": Routes(
         depthwise_conv.WINDOWS_TO_7["convnext-s1"], ("tensor-cores", "registers")
     ),

@@ -94,11 +94,6 @@ def prefetch(ref: Ref, index: Array, width: int) -> None:
     ptx.per_thread(emit, (ptx.Input(ref), index, index >= 0))
 
 
-def atomic_or(ref: Ref, index: Array, bits: Array, where: Array) -> None:
-    """ref.ravel()[index] |= bits, in the threads `where`."""
-    _write("red.relaxed.gpu.global.or", ref, index, 0, where, bits)
-
-
 def atomic_add(ref: Ref, index: Array, amount: Array, where: Array) -> None:
     """ref.ravel()[index] += amount, in float32, in the threads `where`. None waits for it."""
 
@@ -115,12 +110,11 @@ def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
     return ptx.fetch_add("gpu.global", ref, index, amount, where)
 
 
-def load_row(ref: Ref, row: Array, length: int, valid: Array, prefetch: bool = True) -> list[Array]:
+def load_row(ref: Ref, row: Array, length: int, valid: Array) -> list[Array]:
     """The numbers of `ref.reshape(-1, length)[row]` in float32, in as few loads as are aligned."""
     width = vector_width(ref.dtype, length)
     indices = [masked(row * (length // width) + i, valid) for i in range(length // width)]
-    vectors = (load(ref, index, width, prefetch=prefetch) for index in indices)
-    return [number for each in vectors for number in registers.unpack(registers.widen(each))]
+    return [n for i in indices for n in registers.unpack(registers.widen(load(ref, i, width)))]
 
 
 def store_row(ref: Ref, row: Array, numbers: Sequence[Array], valid: Array) -> None:

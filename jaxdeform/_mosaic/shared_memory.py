@@ -85,22 +85,6 @@ def store(ref: Ref, index: Array, values: Array, where: Array, offset: int = 0) 
     ptx.per_thread(emit, (ptx.Output(ref), index, where, values.astype(ref.dtype)))
 
 
-def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
-    """ref[index] += amount, in the threads `where`, each of which gets what was there."""
-    return ptx.fetch_add("cta.shared", ref, index, amount, where)
-
-
-def increment(ref: Ref, index: Array, where: Array) -> None:
-    """ref[index] += 1, in the threads `where`. Lanes that meet take no turns."""
-
-    def emit(memory: ir.Value, index: ir.Value, where: ir.Value) -> None:
-        (access,) = _accesses(memory, index, 0)
-        address = ptx.shared_address(access.address)
-        ptx.run("@$1 red.relaxed.cta.shared.add.u32 [$0], 1;", address, *ptx.elements(where))
-
-    ptx.per_thread(emit, (ptx.Output(ref), index, where))
-
-
 def start_copy(ref: Ref, index: Array, source: Ref, there: Array, where: Array) -> None:
     """ref[index] = source.reshape(-1, width)[there], in the background, for 16-byte vectors."""
 

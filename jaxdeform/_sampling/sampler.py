@@ -6,7 +6,6 @@ a `Sampler` of its own, which says where its samples fall.
 
 import abc
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -22,11 +21,9 @@ from jaxdeform._shapes.indexing import (
     Index,
     Shape,
     every,
-    pick,
     ravel,
     starts,
     total,
-    unravel,
     within,
 )
 from jaxdeform._shapes.window import LONGEST_AXIS
@@ -62,13 +59,6 @@ def split(position: Array) -> tuple[Array, Array]:
     return whole, position - whole.astype(position.dtype)
 
 
-def coefficient(corner: Index, fractions: Sequence[Array], scale: Array) -> Array:
-    """`Stencil.coefficients(scale)[corner]`, for a `corner` that may be known only as it runs."""
-    for bit, fraction in enumerate(reversed(fractions)):
-        scale *= jnp.where(corner & (1 << bit) == 0, 1 - fraction, fraction)
-    return scale
-
-
 @dataclasses.dataclass(frozen=True)
 class Stencil:
     """The corners around a sample. Lists run over `corners`."""
@@ -77,7 +67,6 @@ class Stencil:
     interpolation: Interpolation
     live: Any  # False where the sample reads nothing at all
     first_pixel: Index  # of the sample's level
-    first_cell: Index
     fold: Callable[[Array, Any], Array] | None  # from a corner's index, and a size, to one inside
 
     @property
@@ -117,15 +106,6 @@ class Stencil:
         shares = list(map(_share_inside, self.axes, self._weights()))
         shares[along] = _share_inside(self.axes[along], self._slopes(along), whole=0)
         return math.prod(shares, start=-fill)  # type: ignore[return-value]
-
-    def cell(self) -> tuple[Array, Array]:
-        """The flat index of the gap between pixels that holds the sample, and whether any does.
-
-        An axis of `size` pixels has `size + 1` cells; pixel `i` lies between `i` and `i + 1`.
-        """
-        inside = [(axis.low >= -1) & (axis.low < axis.size) for axis in self.axes]
-        cell = ravel([axis.low + 1 for axis in self.axes], [axis.size + 1 for axis in self.axes])
-        return self.first_cell + cell, every([self.live, *inside])
 
     def _inside(self, corner: Shape) -> Array:
         steps = zip(self.axes, corner, strict=True)
@@ -207,12 +187,9 @@ class Sampler(abc.ABC):
         return self._first_pixels[-1]
 
     @property
-    def level_cells(self) -> Shape:
-        return tuple(math.prod(size + 1 for size in level) for level in self.levels)
-
-    @property
     def cells(self) -> int:
-        return self._first_cells[-1]
+        """The gaps between pixels, and around them, in which a linear sample reads any."""
+        return sum(math.prod(size + 1 for size in level) for level in self.levels)
 
     def reorder(self, values: Sequence[Any]) -> list[Any]:
         """From the order of an op's coordinates to that of the axes, or back."""
@@ -226,42 +203,19 @@ class Sampler(abc.ABC):
         elif self.border == "caffe":
             live = every([axis.low >= 0 for axis in axes])
             axes = [_hold_last_pixel(axis) for axis in axes]
-        firsts = (self.on_level(point, f[:-1]) for f in (self._first_pixels, self._first_cells))
-        pixel, cell = firsts
-        return Stencil(
-            axes, self.interpolation, live, pixel, cell, self.fold if self.folds else None
+        first, fold = (
+            self.on_level(point, self._first_pixels[:-1]),
+            self.fold if self.folds else None,
         )
+        return Stencil(axes, self.interpolation, live, first, fold)
 
     def coefficients(self, fractions: Sequence[Array], scale: Any) -> list[Array]:
-        """`Stencil.coefficients`, from the fractions alone. The nearest pixel needs none."""
+        """`Stencil.coefficients`, from the fractions alone."""
         return _products(scale, [self.interpolation.weights(t) for t in fractions])
-
-    def cells_around(self, pixel: Array) -> list[tuple[Array, Any]]:
-        """The cells whose samples read a pixel, each with the number of the corner that it is.
-
-        They are ordered by the parity of their coordinates, so that neighbouring pixels, which
-        share cells, come to each one at the same time.
-        """
-        here = functools.partial(pick, pixel, self._first_pixels)
-        image = [here(sizes) for sizes in zip(*self.levels, strict=True)]
-        place = unravel(pixel - here(self._first_pixels[:-1]), image)
-        cells = []
-        for parity in self.corners:
-            corner: Any = parity
-            if self.span == 2:
-                corner = [(index + bit) & 1 for index, bit in zip(place, parity, strict=True)]
-            cell = [index + 1 - step for index, step in zip(place, corner, strict=True)]
-            flat = here(self._first_cells[:-1]) + ravel(cell, [size + 1 for size in image])
-            cells.append((flat, ravel(corner, (2,) * self.rank)))
-        return cells
 
     @property
     def _first_pixels(self) -> list[int]:
         return starts([math.prod(level) for level in self.levels])
-
-    @property
-    def _first_cells(self) -> list[int]:
-        return starts(self.level_cells)
 
 
 def _corners(span: int, rank: int) -> list[Shape]:

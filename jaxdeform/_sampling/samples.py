@@ -1,7 +1,6 @@
 """One sample, inside a kernel: its coordinates, its corners, and its gradients."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import operator
@@ -53,15 +52,14 @@ class Points(NamedTuple):
     def has(self, image: Array, query: Array, group: Array, point: Array) -> Array:
         return (image < self.shape[0]) & (group < self.shape[2]) & (point < self.shape[3])
 
-    def load(self, *place: Array, prefetch: bool = True) -> list[Array]:
+    def load(self, *place: Array) -> list[Array]:
         """Inside a kernel, a sample's coordinates and then any weight."""
         valid = self.has(*place)
         stored: Sequence[Index] = (0, *place[1:]) if self.shared else place
         rows, length = self._rows(stored)
-        load = functools.partial(memory.load_row, valid=valid, prefetch=prefetch)
-        numbers = [number for row in rows for number in load(self.coordinates, row, length)]
+        numbers = [n for row in rows for n in memory.load_row(self.coordinates, row, length, valid)]
         if self.weights is not None:
-            numbers += load(self.weights, ravel(stored, self.shape), 1)
+            numbers += memory.load_row(self.weights, ravel(stored, self.shape), 1, valid)
         return numbers
 
     def store_coordinates(self, place: Sequence[Array], numbers: list[Array], valid: Array) -> None:

@@ -16,12 +16,12 @@ import jaxdeform as jd
 from jaxdeform._mosaic import target
 from jaxdeform._runtime.device import A100, B200, H100, L4, T4
 from jaxdeform._runtime.op import Spec
-from jaxdeform._sampling.scatter.config import select
-from jaxdeform._sampling.scatter.kernels import scatter
-from jaxdeform._sampling.scatter.tiles import Tiles
 from jaxdeform._sampling.layouts import Columns
 from jaxdeform._sampling.positions import WindowSampler
 from jaxdeform._sampling.samples import Points
+from jaxdeform._sampling.scatter.config import select
+from jaxdeform._sampling.scatter.kernels import scatter
+from jaxdeform._sampling.scatter.tiles import Tiles
 from jaxdeform._shapes.window import Window
 from tests.support.harness import (
     LIMITS,
@@ -90,7 +90,7 @@ class Scatter:
         return result
 
     def compiled(self, route, edges=None, in_a_bin=None, **listing):
-        """With the tiles, and the fields of `Listing`, that `select` gives unless they are named."""
+        """With what `select` gives, but for any tiles and fields of `Listing` that are named."""
         config = select(*self.task, dataclasses.replace(card_under_test(), forced=route))
         if route == "products" and not card_under_test().has_mma:
             pytest.skip("this card has no such tensor cores")

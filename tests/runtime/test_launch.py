@@ -30,7 +30,7 @@ from tests.support.harness import (
 )
 from tests.support.routes import (
     COLUMNS,
-    SORTING,
+    SCATTER,
     forcing,
 )
 
@@ -52,7 +52,7 @@ def gradients(function):
 
 @pytest.mark.parametrize(
     ("wanted", "expected"),
-    [(0, sorted(SORTING)), (1, ["gather_gradients"]), (2, ["gather_columns"])],
+    [(0, sorted(SCATTER)), (1, ["gather_gradients"]), (2, ["gather_columns"])],
 )
 def test_only_wanted_gradients_are_launched(wanted, expected):
     gradient = jax.grad(lambda *args: positional(None)(*args).sum(), wanted)
@@ -125,7 +125,7 @@ def test_every_op_takes_strict_promotion(example):
 def test_a_batch_too_large_to_index_goes_in_chunks(kernels, batches):
     case = Conv((5, 5, 2), (2,))
     function = case.function(forcing(None, max_elements=45))
-    check(function, case.oracle(), case.arrays(), route=COLUMNS | SORTING)
+    check(function, case.oracle(), case.arrays(), route=COLUMNS | SCATTER)
     assert batches == {2, 1}
 
 

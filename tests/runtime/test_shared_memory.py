@@ -127,7 +127,7 @@ def depthwise_conv(draw, dtype):
 
 
 # The other ops' kernels have no shared memory.
-TO_IMAGE = None, None, "bins", "bitsets", "counting-sort"
+TO_IMAGE = None, None, "shared-memory", "products"
 SWEEPS = {
     deform_conv: (*TO_IMAGE[:3], "fused"),
     deform_im2col: TO_IMAGE,
@@ -161,4 +161,4 @@ def test_every_select_fits_every_card(op, seeds):
     ids=["edvr", "3-d"],
 )
 def test_a_masked_layer_with_narrow_groups_fits(case, card):
-    assert "sum_bins" in assert_fits(case.function(None), case.types(), card)
+    assert "sum_tiles" in assert_fits(case.function(None), case.types(), card)

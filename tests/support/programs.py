@@ -15,17 +15,14 @@ from tests.support import routes
 from tests.support.geometry import TF32, Conv
 from tests.support.harness import bf16, f16, f32, with_gradients
 from tests.support.routes import (
-    BINS,
-    BITSETS,
     COLUMNS,
     DEPTHWISE,
     DEPTHWISE_BANDED,
     DEPTHWISE_FUSED,
     FUSED,
     FUSED_FORWARD,
-    RADIX_SORTING,
-    SORTING,
-    SORTING_IN_PARTS,
+    IN_PARTS,
+    SCATTER,
     SUMS,
 )
 
@@ -62,7 +59,7 @@ def _checked_select(condition, a, b, select=FragmentedArray.select):
     return result
 
 
-def conv(case, on_hopper=COLUMNS, elsewhere=COLUMNS, to_image=SORTING):
+def conv(case, on_hopper=COLUMNS, elsewhere=COLUMNS, to_image=IN_PARTS):
     return Program(case.function(None), case.types(), elsewhere | to_image, on_hopper | to_image)
 
 
@@ -94,7 +91,7 @@ def attention(route, dtype, depth, **options):
     return call(jd.deform_attention, SUMS | route, dtype, options, **shapes)
 
 
-def warp(dtype, x, to_image=SORTING, **options):
+def warp(dtype, x, to_image=SCATTER, **options):
     grid = *x[:-1], len(x) - 2
     return call(jd.grid_sample, COLUMNS | to_image, dtype, options, x=x, grid=grid)
 
@@ -136,29 +133,35 @@ PROGRAMS = {
     "conv-256": conv(Conv((16, 32, 33, 112), (3, 3), 200, dtype=f16, border="mmcv"), FUSED),
     "conv-tf32": conv(Conv((16, 32, 33, 40), (3, 3), 40, **TF32), FUSED, FUSED),
     "conv-split": conv(
-        Conv((2, 50, 84, 128), (3, 3), 256, dtype=bf16), FUSED, to_image=routes.SORTING_IN_PARTS
+        Conv((2, 50, 84, 128), (3, 3), 256, dtype=bf16), FUSED, to_image=routes.IN_PARTS
     ),
     "conv-merged-groups": conv(
         Conv((16, 32, 33, 128), (3, 3), 128, groups=16, dtype=bf16), FUSED, FUSED
     ),
     "conv-narrow-groups": conv(
-        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16), *[FUSED_FORWARD] * 2, BINS
+        Conv((16, 32, 33, 64), (3, 3), 64, offset_groups=8, dtype=bf16),
+        *[FUSED_FORWARD] * 2,
+        IN_PARTS,
     ),
     "conv-edvr": conv(
-        Conv((4, 64, 64, 64), (3, 3), 64, offset_groups=8, **TF32), *[FUSED_FORWARD] * 2, BINS
+        Conv((4, 64, 64, 64), (3, 3), 64, offset_groups=8, **TF32), *[FUSED_FORWARD] * 2, IN_PARTS
     ),
     # The most shared memory that the forward kernel takes on Ada.
     "conv-3-d-narrow-groups": conv(
         Conv((4, 9, 32, 33, 32), (1, 1, 3), 128, offset_groups=4, **TF32),
         *[FUSED_FORWARD] * 2,
-        BINS,
+        IN_PARTS,
     ),
     "conv-512": conv(Conv((2, 25, 42, 512), (3, 3), 512, **TF32)),
-    "conv-3-d": conv(Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2)),
-    "conv-in-chunks": conv(Conv((1, 2**23, 8), (3,), mask=False, border="caffe"), to_image=BINS),
+    "conv-3-d": conv(
+        Conv((1, 4, 5, 6, 56), (1, 2, 3), 7, groups=7, offset_groups=2), to_image=SCATTER
+    ),
+    "conv-in-chunks": conv(
+        Conv((1, 2**23, 8), (3,), mask=False, border="caffe"), to_image=IN_PARTS
+    ),
     "im2col": call(
         jd.deform_im2col,
-        COLUMNS | SORTING,
+        COLUMNS | SCATTER,
         f16,
         {"kernel_size": (3,)},
         x=(2, 9, 3),
@@ -166,40 +169,40 @@ PROGRAMS = {
     ),
     "im2col-in-parts": call(
         jd.deform_im2col,
-        COLUMNS | SORTING_IN_PARTS,
+        COLUMNS | IN_PARTS,
         bf16,
         {"kernel_size": (3, 3)},
         x=(8, 50, 84, 256),
         offset=(8, 50, 84, 18),
     ),
-    "aggregate": aggregate(BINS, bf16, 32),
-    "aggregate-deep": aggregate(SORTING, f32, 40),
-    "attention": attention(BITSETS, bf16, 32),
-    "attention-odd": attention(BITSETS, f32, 7, border="caffe"),
-    "attention-discrete": attention(SORTING, f16, 16, method="discrete"),
-    "grid_sample": warp(f32, (2, 99, 98, 3), BINS),
+    "aggregate": aggregate(IN_PARTS, bf16, 32),
+    "aggregate-deep": aggregate(IN_PARTS, f32, 40),
+    "attention": attention(SCATTER, bf16, 32),
+    "attention-odd": attention(SCATTER, f32, 7, border="caffe"),
+    "attention-discrete": attention(SCATTER, f16, 16, method="discrete"),
+    "grid_sample": warp(f32, (2, 99, 98, 3), IN_PARTS),
     "grid_sample-3-d": warp(bf16, (2, 4, 5, 6, 3), padding_mode="reflection"),
-    "grid_sample-volume": warp(f16, (1, 40, 50, 60, 1), BINS),
+    "grid_sample-volume": warp(f16, (1, 40, 50, 60, 1), IN_PARTS),
     "grid_sample-bicubic": warp(
-        f32, (2, 49, 48, 3), BINS, mode="bicubic", padding_mode="reflection"
+        f32, (2, 49, 48, 3), IN_PARTS, mode="bicubic", padding_mode="reflection"
     ),
-    "grid_sample-tricubic": warp(bf16, (1, 40, 9, 8, 1), BINS, mode="bicubic", fill_value=-1),
+    "grid_sample-tricubic": warp(bf16, (1, 40, 9, 8, 1), IN_PARTS, mode="bicubic", fill_value=-1),
     "warp": call(
         jd.warp,
-        COLUMNS | SORTING,
+        COLUMNS | SCATTER,
         f16,
         {"padding_mode": "wrap"},
         x=(3, 9, 8, 40),
         flow=(1, 9, 8, 2),
     ),
-    "splat": call(jd.splat, routes.SPLAT | BINS, f32, x=(2, 99, 98, 4), flow=(2, 99, 98, 2)),
+    "splat": call(jd.splat, routes.SPLAT | IN_PARTS, f32, x=(2, 99, 98, 4), flow=(2, 99, 98, 2)),
     "resize": call(jd.resize, routes.STRIPS, bf16, {"size": (256, 200)}, x=(8, 64, 50, 256)),
     "resize-3-d": call(
         jd.resize, routes.STRIPS, f16, {"size": (9, 3, 20), "mode": "cubic"}, x=(2, 4, 7, 5, 3)
     ),
     "map_coordinates": call(
         jd.ndimage.map_coordinates,
-        COLUMNS | BINS,
+        COLUMNS | IN_PARTS,
         f32,
         {"order": 5, "mode": "wrap"},
         input=(99, 98),
@@ -207,13 +210,13 @@ PROGRAMS = {
     ),
     "map_coordinates-3-d": call(
         jd.ndimage.map_coordinates,
-        COLUMNS | BINS,
+        COLUMNS | SCATTER,
         f16,
         {"order": 2, "mode": "nearest", "prefilter": False},
         input=(40, 9, 8),
         coordinates=(3, 999),
     ),
-    "grid_sample-tiny": warp(f32, (70_000, 3, 2, 8), RADIX_SORTING),
+    "grid_sample-tiny": warp(f32, (70_000, 3, 2, 8), SCATTER),
     "grid_sample-nearest": warp(f16, (2, 9, 8, 8), mode="nearest", padding_mode="border"),
     "roi_align": roi(bf16, [(40, 67), (20, 34), (10, 17), (5, 9)], 256, sampling_ratio=2),
     "roi_align-float32": roi(f32, [(21, 30)], 200),

@@ -7,7 +7,6 @@ from jaxdeform._runtime.device import H100, default_device
 from jaxdeform._runtime.op import Kernels
 from jaxdeform._runtime.selections import configs
 
-
 POSING_AS = []  # `--capability`, which `conftest.py` puts here
 
 COLUMNS = {"gather_columns", "gather_gradients"}
@@ -17,6 +16,7 @@ FUSED_FORWARD = {"fused_forward", "gather_gradients"}
 SUMS = {"sum_samples", "sum_gradients"}
 SCATTER = {"rank_samples", "plan_bins", "place_samples", "sum_tiles"}
 PARTS = {"sum_parts", "join_parts"}  # where an image has enough samples to crowd a bin
+IN_PARTS = SCATTER | PARTS
 TO_MAPS = {"weigh_tiles", "sum_extra_boxes", "sum_boxes_on_tiles"}
 ROI = {"pool_bins", "bin_gradients"} | TO_MAPS
 DEPTHWISE = {"depthwise_correlate", "depthwise_kernel_gradient"}
@@ -55,22 +55,7 @@ def to_image(function, arrays):
 
 
 def image_kernels(whole_config):
-    config = whole_config.image_gradient
-    if isinstance(config, ByBins):
-        return BINS if config.tiles.halo and config.tiles.count > 1 else ONE_BIN
-    return BITSETS if isinstance(config, ByBitsets) else sorting_kernels(config)
-
-
-def sorting_kernels(config):
-    """Those of a `BySorting`."""
-    if isinstance(config.sort, RadixSort):
-        return RADIX_SORTING
-    return SORTING_IN_PARTS if config.sort.parts else SORTING
-
-
-def sorting_of(function, arrays):
-    """For a call that must be sorted, by whichever kernels suit its size."""
-    return sorting_kernels(selected(function, arrays, card_under_test()).image_gradient)
+    return SCATTER | PARTS if whole_config.scatter.listing.most_parts else SCATTER
 
 
 def changed(function, arrays, **fields):

@@ -240,8 +240,8 @@ def test_every_route_is_timed():
 
 
 def test_a_route_that_a_case_cannot_take_ends_it():
-    run = measure.Run("float32", Kernels(route="bitsets"), False, contextlib.nullcontext)
-    with pytest.raises(ValueError, match="cannot go by bitsets"):
+    run = measure.Run("float32", Kernels(route="tensor-cores"), False, contextlib.nullcontext)
+    with pytest.raises(ValueError, match="cannot go by tensor-cores"):
         CASES["conv"].measure(run)
 
 

@@ -6,9 +6,10 @@ first corner, so such samples are added to each other beforehand, in registers.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,14 +39,13 @@ class InShared(Adder):
         in_flight = min(self.pieces_in_flight, pieces)
 
         def clear(i: Index, _: None) -> None:
-            _, index, exists = self._piece(task, i)
+            index, exists = self._piece(task, i)[1:]
             shared_memory.store(task.shared, index, registers.zeros(self.subwarp.width), exists)
 
         def write(i: Index, _: None) -> None:
             places = (self._piece(task, i * in_flight + j) for j in range(in_flight))
-            task.write(
-                [Piece(p, vector, shared_memory.load(task.shared, *at)) for p, *at in places]
-            )
+            load = functools.partial(shared_memory.load, task.shared)
+            task.write([Piece(pixel, vector, load(at, exists)) for pixel, at, exists in places])
 
         unrolled(pieces, clear, None, in_flight)
         warp.sync()

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import grid, memory, registers, shared_memory, warp
-from jaxdeform._mosaic.loops import loop, when
+from jaxdeform._mosaic.loops import loop
 from jaxdeform._mosaic.memory import Ref, masked, vector_width
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from jaxdeform._runtime.op import Spec
@@ -41,8 +41,6 @@ class Scatter(Route):
     tiles: Tiles
     listing: Listing
     adder: Adder
-    abreast: int  # groups whose tiles are taken together, so that the L2 cache holds their samples
-    whole_lines: bool  # whether a load brings its whole cache line, for the warps that run beside it
     prefetches: bool
     parts_in_flight: int
     residency: grid.Residency
@@ -88,11 +86,11 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
         _add_up(config, layout, inputs, scratch, *task, ranges, write)
 
     def sum_tiles(item: Array, inputs: Any, parts: Ref | None, out: Ref, *scratch: Ref) -> None:
-        image, first, number, group, slab = unravel(
-            item, (-1, groups // config.abreast, tiles.count, config.abreast, slabs)
-        )
-        group += first * config.abreast
-        # A pyramid's coarse levels, whose tiles have the most samples, go first.
+        image, number, group, slab = unravel(item, (-1, tiles.count, groups, slabs))
+        if len(tiles.sampler.levels) > 1:  # the coarse ones have the most samples, and go first
+            number, image, group, slab = unravel(item, (-1, images, groups, slabs))
+            image = jnp.where(number < tiles.count, image, images)
+            number = jnp.minimum(number, tiles.count - 1)
         lists, tile = inputs[0], tiles.numbered(tiles.count - 1 - number)
         bin, place, exists = tiles.source(tile, warp.lane())
         index = ravel((image, group, bin), lists.bins.shape[:3])
@@ -167,12 +165,12 @@ def _add_up(
 
     def load(row: Array, vector: Array, where: Array) -> Array:
         index = row + layout.offset(points, vector, subwarp.width)
-        return memory.load(rows, index, subwarp.width, where=where & subwarp.has(vector), prefetch=config.whole_lines)
+        return memory.load(rows, index, subwarp.width, where=where & subwarp.has(vector))
 
     def load_sample(number: Array) -> tuple[tuple[Array, ...], list[Array]]:
         query, point = split_index(number, points.shape[3])
         place = image, query, group, point
-        numbers = points.load(*place, prefetch=config.whole_lines)
+        numbers = points.load(*place)
         if config.prefetches:
             row = layout.row(
                 Sample.at(tiles.sampler, points, *place, numbers=numbers), subwarp.width

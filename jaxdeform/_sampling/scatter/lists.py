@@ -39,6 +39,12 @@ class Listing:
     words: int  # of an entry: two, if a sample's number and its tag do not fit in one
     width: int  # the entries in a vector. A list is filled up to whole vectors, with no tags.
     part: int  # vectors
+    samples: int  # of a plane
+
+    @property
+    def most_parts(self) -> int:
+        """The extra ones that a plane can have."""
+        return (self.samples - 1) // (self.part * self.width)
 
     def encode(self, number: Array, tag: Array) -> Array:
         return registers.pack([number << self.tag_bits | tag] if self.words == 1 else [number, tag])
@@ -162,12 +168,12 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
 
 
 def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Lists, Array]:
-    """The counters, lists with no entries yet, and for each count the sum of its bin's before it."""
+    """The counters, lists with no entries yet, and the sum of its bin's counts before each."""
     bins, vectors = counts.shape[:3], counts.shape[3] // _COUNTS
     planes = math.prod(bins[:2])
     room = samples // config.width + min(bins[2], samples)  # a plane's vectors
     apart = min(cdiv(bins[2], 8), WARP)  # atomics on one cache line take turns
-    most_parts = planes * ((samples - 1) // (config.part * config.width))
+    most_parts = planes * config.most_parts
 
     def plan_bins(block: Array, warpgroup: Array, out: Any) -> None:
         counters, (entries, records, owners, taken), counts = out

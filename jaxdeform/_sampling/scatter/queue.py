@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 
 class Ranges(NamedTuple):
-    """Each of the first `count` lanes has a range of vectors of entries, and the others none."""
+    """Each of the first few `lanes` has a range of vectors of entries, and the others none."""
 
-    count: int
+    lanes: int
     first: Array
     length: Array
     tag: Array  # the bits that an entry must have
@@ -53,7 +53,7 @@ def in_rounds(
     def fetch(i: Index) -> tuple[Array, Array]:
         """A vector for each lane, from the ranges laid end to end."""
         index, which = i * WARP + lane, 0 * lane
-        for later in range(1, ranges.count):
+        for later in range(1, ranges.lanes):
             which += (index >= warp.shuffle(before, later)).astype(jnp.int32)
         there = index + warp.shuffle(ranges.first - before, which)
         vector = memory.load(entries, there, entries.shape[1], where=index < vectors)

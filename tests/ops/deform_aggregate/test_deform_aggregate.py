@@ -25,8 +25,7 @@ from tests.support.harness import (
     xla_oracle,
 )
 from tests.support.routes import (
-    BINS,
-    SORTING,
+    IN_PARTS,
     SUMS,
     on,
     to_image,
@@ -105,5 +104,5 @@ def test_a_window_as_large_as_the_image_with_80_groups(implementation):
 @needs_gpu
 @cases(LARGE)
 def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
-    route = SORTING if case is LARGE["deep"] else BINS
+    route = IN_PARTS
     check_large(case.function(None), case.arrays(), kernels, SUMS | route)

@@ -27,13 +27,12 @@ from tests.support.harness import (
     xla_oracle,
 )
 from tests.support.routes import (
-    BITSETS,
-    SORTING,
+    IN_PARTS,
+    SCATTER,
     SUMS,
     forcing,
     on,
-    selected,
-    sorting_of,
+    to_image,
 )
 
 
@@ -96,32 +95,17 @@ DECODERS = {
 }
 
 
-def taking(route):
-    """An `implementation` whose gradient to the values goes by `BITSETS` or by `SORTING`."""
-    return forcing("bitsets" if route == BITSETS else "counting-sort")
-
-
 @cases(SMALL)
 def test_matches_the_loop(case, implementation):
-    route = on(implementation, SUMS | (BITSETS if case.method == "bilinear" else SORTING))
+    route = on(implementation, SUMS | SCATTER)
     check(case.function(implementation), case.oracle(), case.arrays(), route=route)
 
 
-@cases({name: SMALL[name] for name in ("detr", "d-fine")})
-def test_the_sorted_route_matches_the_loop(case, kernels):
-    check(case.function(taking(SORTING)), case.oracle(), case.arrays(), route=SUMS | SORTING)
-
-
-def test_tiles_of_every_size_and_with_many_samples(kernels):
-    case = Attention(((33, 30), (9, 7), (3, 5)), (4, 2, 3), queries=270, heads=1, depth=24)
-    in_tiles = taking(BITSETS)
-    assert selected(case.function(None), case.arrays(), route="bitsets").image_gradient.edges == (
-        8,
-        4,
-        2,
-    )
-    function = case.function(in_tiles)
-    check(function, xla_oracle(function), case.arrays(), route=SUMS | BITSETS)
+@pytest.mark.parametrize("route", ["products", "shared-memory"])
+def test_levels_with_few_samples_a_tile_and_with_many(route, kernels):
+    case = Attention(((33, 30), (9, 7), (2, 3)), (1, 2, 5), queries=270, heads=1, depth=24)
+    function = case.function(forcing(route))
+    check(function, xla_oracle(function), case.arrays(), route=SUMS | IN_PARTS)
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
@@ -210,13 +194,7 @@ def test_no_queries(implementation):
 
 
 @needs_gpu
-@cases(LARGE)
+@cases(LARGE | DECODERS)
 def test_large_shapes_match_float64_and_repeat_exactly(case, kernels):
     function, arrays = case.function(None), case.arrays()
-    check_large(function, arrays, kernels, SUMS | sorting_of(function, arrays))
-
-
-@needs_gpu
-@cases(DECODERS)
-def test_large_decoders_in_tiles_match_float64_and_repeat_exactly(case):
-    check_large(case.function(None), case.arrays(), taking(BITSETS), SUMS | BITSETS)
+    check_large(function, arrays, kernels, SUMS | to_image(function, arrays))

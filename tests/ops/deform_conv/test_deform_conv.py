@@ -1,6 +1,5 @@
 """Outputs and all gradients against independent oracles."""
 
-import dataclasses
 import functools
 
 import hypothesis
@@ -14,8 +13,6 @@ from jaxdeform._ops.deform_conv import config
 from jaxdeform._ops.deform_conv.fused.forward import FusedForward
 from jaxdeform._runtime.device import A100, B200, H100, T4
 from jaxdeform._sampling.gather import Gather
-from jaxdeform._sampling.image_gradient import ByBins
-from jaxdeform._sampling.image_gradient.by_sorting.radix import RadixSort
 from tests.support import reference
 from tests.support.geometry import TF32, Conv, convs
 from tests.support.harness import (
@@ -33,14 +30,11 @@ from tests.support.harness import (
     xla_oracle,
 )
 from tests.support.routes import (
-    BINS,
     COLUMNS,
     FUSED,
     FUSED_FORWARD,
-    ONE_BIN,
-    RADIX_SORTING,
-    SORTING,
-    SORTING_IN_PARTS,
+    IN_PARTS,
+    SCATTER,
     changed,
     image_kernels,
     on,
@@ -98,7 +92,6 @@ ROUTES = {  # on Hopper, and on other cards with room for them
     "fused-split": (FUSED, COLUMNS),
     "tf32-200": (FUSED_FORWARD, COLUMNS),
 }
-BINNED = {"fused-float16", "fused-narrow", "narrow-3-d", "rgb"}
 
 
 @cases(SMALL)
@@ -148,12 +141,11 @@ def passes(config):
 
 
 @pytest.mark.parametrize("card", [H100, A100, B200, T4], ids=["H100", "A100", "B200", "T4"])
-def test_cards_fuse_where_there_is_enough_work_and_bin_narrow_groups(card):
+def test_cards_fuse_where_there_is_enough_work(card):
     for name, case in LARGE.items():
         chosen = selected(case.function(None), case.types(), card)
         on_hopper, elsewhere = ROUTES.get(name, (COLUMNS, COLUMNS))
         assert passes(chosen) == {H100: on_hopper, T4: COLUMNS}.get(card, elsewhere), name
-        assert isinstance(chosen.image_gradient, ByBins) == (name in BINNED), name
 
 
 @needs_gpu
@@ -193,7 +185,7 @@ def test_an_edvr_layer_trains_as_on_xla_and_the_same_twice(kernels):
 def test_a_transposed_dy_gives_the_same_gradient(kernels):
     case = Conv((2, 5, 7, 4), (3, 3), 6, groups=2)
     transposing = changed(case.function(None), case.types(), transposes_dy=True)
-    check(case.function(transposing), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
+    check(case.function(transposing), case.oracle(), case.arrays(), route=COLUMNS | SCATTER)
 
 
 def test_an_output_too_large_for_the_kernels_to_index_goes_through_the_columns():
@@ -211,7 +203,7 @@ def test_float64_goes_through_xla():
 def test_kernels_run_with_x64_enabled(kernels):
     case = Conv((1, 4, 5, 4), (2, 2))
     with jax.enable_x64(True):
-        check(case.function(kernels), case.oracle(), case.arrays(), route=COLUMNS | SORTING)
+        check(case.function(kernels), case.oracle(), case.arrays(), route=COLUMNS | SCATTER)
 
 
 @pytest.mark.parametrize("sigma", [0.0, 2.0])
@@ -237,7 +229,7 @@ def test_matches_torchvision(sigma, implementation):
 def test_chunks_give_the_whole(images, chunk, kernels):
     case = Conv((images, 5, 7, 4), (3, 3))
     chunked = changed(case.function(None), case.types(), forward_chunk=chunk, backward_chunk=chunk)
-    check(case.function(chunked), case.oracle(), case.arrays(), route=COLUMNS | ONE_BIN)
+    check(case.function(chunked), case.oracle(), case.arrays(), route=COLUMNS | SCATTER)
 
 
 @pytest.mark.parametrize(
@@ -257,11 +249,7 @@ def test_a_chunk_is_an_even_size_of_the_batch_or_of_an_image(shape, chunk):
 @needs_gpu
 @pytest.mark.parametrize(
     ("x", "route"),
-    [
-        ((8, 32, 32, 16), BINS),
-        ((8, 48, 48, 128), SORTING_IN_PARTS),
-        ((8000, 2, 2, 128), RADIX_SORTING),
-    ],
+    [((8, 32, 32, 8), IN_PARTS), ((8, 48, 48, 128), IN_PARTS), ((8000, 2, 2, 128), SCATTER)],
 )
 def test_outputs_changed_in_place_start_anew_in_a_loop_over_chunks(x, route, kernels):
     case, chunk = Conv(x, (3, 3), offset_groups=2), config.ChunkSize(x[0] // 4, x[1] * x[2])
@@ -284,18 +272,3 @@ def test_scratch_does_not_grow_with_the_columns(shape, kernels):
     want = (y.astype(f32) * cotangent).sum()
     for name in ("x", "kernel", "mask"):
         assert_close((gradients[name].astype(f32) * arrays[name]).sum(), want, 1e-3)
-
-
-def test_the_route_to_the_image_does_not_change_with_the_number_of_chunks():
-    for images in 8, 512:
-        case = Conv((images, 512, 512, 64), (3, 3), 64, (4, 4), offset_groups=2, dtype=bf16)
-        assert not isinstance(selected(case.function(None), case.types()).image_gradient, ByBins)
-
-
-def test_images_that_do_not_fit_in_a_16_bit_key(kernels):
-    """The radix sort orders their buckets by cell first. A stride keeps the samples few."""
-    case = Conv((2, 33_000, 1), (2,), strides=(10_000,), sigma=5.0)
-    by_sorting = selected(case.function(None), case.types()).image_gradient
-    by_radix = dataclasses.replace(by_sorting, sort=RadixSort("uint16", 4, 4))
-    function = case.function(changed(case.function(None), case.types(), image_gradient=by_radix))
-    check(function, case.oracle(), case.arrays(), route=COLUMNS | RADIX_SORTING)

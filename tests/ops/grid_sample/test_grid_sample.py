@@ -26,10 +26,10 @@ from tests.support.harness import (
     with_gradients,
 )
 from tests.support.routes import (
-    BINS,
     COLUMNS,
-    SORTING,
+    SCATTER,
     on,
+    to_image,
 )
 
 
@@ -62,7 +62,7 @@ def test_matches_the_loop(shape, dtype, more, implementation):
     function = functools.partial(jd.grid_sample, **more, implementation=implementation)
     arrays = inputs(shape, (9, 11, 2)[: len(shape) - 2], dtype, **more)
     oracle = functools.partial(reference.grid_sample, **more)
-    check(function, oracle, arrays, route=on(implementation, COLUMNS | SORTING))
+    check(function, oracle, arrays, route=on(implementation, COLUMNS | SCATTER))
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
@@ -164,7 +164,7 @@ def test_the_hessian(implementation):
 )
 def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, more, kernels):
     arrays = inputs(shape, shape[1:-1], dtype, **more)
-    route = COLUMNS | (BINS if shape[-1] <= 5 else SORTING)
+    route = COLUMNS | to_image(functools.partial(jd.grid_sample, **more), arrays)
     check_large(functools.partial(jd.grid_sample, **more), arrays, kernels, route)
 
 

@@ -31,7 +31,7 @@ from tests.support.harness import (
     with_gradients,
     xla_oracle,
 )
-from tests.support.routes import BINS, COLUMNS, on, to_image
+from tests.support.routes import COLUMNS, IN_PARTS, on, to_image
 
 MODES, PADDINGS = ["bilinear", "bicubic", "nearest"], ["zeros", "wrap", "border", "reflection"]
 
@@ -340,4 +340,4 @@ def test_affine_grid_refuses_torch_s_size_and_a_square_matrix():
 def test_large_shapes_match_float64_and_repeat_exactly(shape, dtype, options, kernels):
     flow = normal(1, (*shape[:-1], len(shape) - 2), scale=3)
     arrays = {"x": normal(0, shape, dtype), "flow": flow}
-    check_large(functools.partial(jd.warp, **options), arrays, kernels, COLUMNS | BINS)
+    check_large(functools.partial(jd.warp, **options), arrays, kernels, COLUMNS | IN_PARTS)

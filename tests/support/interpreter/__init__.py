@@ -38,7 +38,6 @@ _MEANINGS = {
         lockstep.load,
         lockstep.store,
         lockstep.prefetch,
-        lockstep.atomic_or,
         lockstep.atomic_add,
         lockstep.fetch_add,
     ),
@@ -57,8 +56,6 @@ _MEANINGS = {
     shared_memory: (
         shared.load,
         shared.store,
-        shared.fetch_add,
-        shared.increment,
         shared.barrier,
         *(shared.block_barrier, shared.start_copy, shared.finish_copies),
     ),

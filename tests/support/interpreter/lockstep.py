@@ -93,10 +93,6 @@ def prefetch(ref, index, width):
     load(ref, index, width)
 
 
-def atomic_or(ref, index, bits, where):
-    _write(np.bitwise_or.at, ref, index, 0, bits, where)
-
-
 def atomic_add(ref, index, amount, where):
     _write(np.add.at, ref, index, 0, amount, where)
 

@@ -4,7 +4,6 @@ Threads that are in step would get the right answer without one. So each element
 wrote it and read it, and how many barriers that thread had passed.
 """
 
-import jax
 import numpy as np
 from jax.core import ShapedArray
 
@@ -12,7 +11,7 @@ from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from tests.support.interpreter import lockstep
 from tests.support.interpreter.arithmetic import pack, unpack
 from tests.support.interpreter.evaluate import access_p
-from tests.support.interpreter.lockstep import add_in_turn, poison
+from tests.support.interpreter.lockstep import poison
 
 
 def load(ref, index, where, offset=0, width=None):
@@ -43,18 +42,6 @@ def store(ref, index, values, where, offset=0):
         return []
 
     access_p.bind(index + offset, values.astype(ref.dtype), where, function=function, types=())
-
-
-def fetch_add(ref, index, amount, where):
-    def function(memory, active, index, amount, where):
-        array, place, where = _access(memory, ref, index, where & active, "read")
-        return [add_in_turn(array, place, amount, where)]
-
-    return access_p.bind(index, amount, where, function=function, types=(jax.typeof(amount),))[0]
-
-
-def increment(ref, index, where):
-    fetch_add(ref, index, 0 * index + 1, where)
 
 
 def start_copy(ref, index, source, there, where):
