@@ -82,7 +82,8 @@ def run_blocks(
         ins, outs = refs[: len(arrays)], refs[len(arrays) : len(arrays) + len(types)]
         shared = refs[len(arrays) + len(types) :]
         trees = *jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs)
-        body(block, warpgroup, *trees, *shared)
+        with registers.in_a_kernel():
+            body(block, warpgroup, *trees, *shared)
 
     if in_place := [t for t in types if isinstance(t, Array)]:
         call = kernel_in_place(

@@ -1,6 +1,8 @@
 """What a thread does with its own numbers and vectors."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,8 +14,10 @@ from jaxlib.mlir.dialects import arith, vector
 
 from jaxdeform._mosaic import ptx
 
+_thread_index: contextvars.ContextVar[Array] = contextvars.ContextVar("thread_index")
 
-def thread_index() -> Array:
+
+def read_thread_index() -> Array:
     """jnp.arange(128)"""
 
     def index() -> ir.Value:
@@ -21,6 +25,21 @@ def thread_index() -> Array:
         return ptx.to_register([arith.remui(thread, mgpu.c(ptx.WARPGROUP, ptx.integer(32)))])
 
     return ptx.per_thread(index, (), jnp.int32)
+
+
+@contextlib.contextmanager
+def in_a_kernel() -> Iterator[None]:
+    """Reads the thread's index once, since a kernel's body asks for it hundreds of times."""
+    token = _thread_index.set(read_thread_index())
+    try:
+        yield
+    finally:
+        _thread_index.reset(token)
+
+
+def thread_index() -> Array:
+    """This thread's place in its warpgroup."""
+    return _thread_index.get()
 
 
 def always() -> Array:

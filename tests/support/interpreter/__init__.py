@@ -49,7 +49,7 @@ _MEANINGS = {
         fragments.multiply_vectors,
     ),
     registers: (
-        *(arithmetic.thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
+        *(arithmetic.read_thread_index, arithmetic.zeros, arithmetic.widen, arithmetic.popcount),
         *(arithmetic.pack, arithmetic.unpack, arithmetic.where),
         *(arithmetic.exp2, arithmetic.reciprocal, arithmetic.add_scaled),
     ),

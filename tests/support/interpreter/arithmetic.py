@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdeform._mosaic.ptx import WARP, WARPGROUP
+from jaxdeform._mosaic.registers import thread_index
 
 
-def thread_index():
+def read_thread_index():
     return lax.iota(jnp.int32, WARPGROUP)
 
 

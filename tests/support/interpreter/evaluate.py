@@ -89,6 +89,9 @@ _ELEMENTWISE = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"shift_left": np.left_shift, "shift_right_arithmetic": np.right_shift},
+    "shift_right_logical": lambda x, n: (x.astype(np.uint32) >> n.astype(np.uint32)).astype(
+        x.dtype
+    ),
     "exp2": np.exp2,
     "population_count": lambda x: np.bitwise_count(x.view(np.uint32)).astype(x.dtype),
     "rsqrt": lambda x: 1 / np.sqrt(x),
