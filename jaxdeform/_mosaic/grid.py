@@ -161,7 +161,8 @@ def run_warps(
         count = how_many(*ins) if how_many else items
 
         def run_item(item: Array) -> Array:
-            following = memory.fetch_add(counter, 0 * lane, 0 * lane + 1, lane == 0)
+            # ptxas would wait at once for an atomic whose address all lanes share.
+            following = memory.fetch_add(counter, lane, 0 * lane + 1, lane == 0)
             body(item, *ins, out, *(ref.at[warpgroup] for ref in shared))
             warp.sync()
             return warps + warp.shuffle(following, 0)
@@ -215,7 +216,8 @@ def kernel_in_place(
         def closed(*refs: Ref) -> None:
             place = lax.axis_index("block"), lax.axis_index("warpgroup")
             scoped = functools.partial(body, *place, *refs, *changed)
-            pl.run_scoped(scoped, *scratch, collective_axes="warpgroup") if scratch else scoped()
+            # Even with no scratch: Pallas twice retraces all that is outside a scope.
+            pl.run_scoped(scoped, *scratch, collective_axes="warpgroup")
 
         # XLA can fuse a kernel with slices of its operands or results, as in a loop, and then
         # forgets that a result is also the array that it starts from.

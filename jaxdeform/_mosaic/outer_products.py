@@ -1,11 +1,10 @@
 """Sums of `a.T @ b` over tiles of 64 rows, where `a` is one line wide.
 
-`add` waits for the warpgroup, which has just written `a`. The sums come out as `Piece`s, in
+`add` waits for the warpgroup, which has just written `a`. The sums come out as `Pieces`, in
 `shares` that are still to be added.
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,11 +21,13 @@ _SIDE = 32  # the float32s in a line
 MAX_FLOAT32_COLUMNS = warp.IN_A_WARPGROUP * _SIDE
 
 
-class Piece(NamedTuple):
+class Pieces(NamedTuple):
+    """A thread's vectors of the sums."""
+
     share: Index  # which may be past the last, in a warp that had no work
     row: Array
-    vector: Array  # of the row, in units of `values`
-    values: Array
+    vector: Array  # of the row, in units of the values
+    values: dict[tuple[int, int], Array]  # by how many rows and vectors each is past that place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +45,10 @@ class Halves:
         self.products.publish()
         return self.products.multiply_transposed(sums, a, b)
 
-    def pieces(self, sums: Sums) -> Iterator[Piece]:
-        for k, pair in enumerate(self.products.wait(sums)):
-            yield Piece(0, tiles.row(k & 1), tiles.vector(k >> 1), pair)
+    def pieces(self, sums: Sums) -> Pieces:
+        pairs = enumerate(self.products.wait(sums))
+        values = {(ATOM * (k & 1), QUAD * (k >> 1)): pair for k, pair in pairs}
+        return Pieces(0, tiles.row(0), tiles.vector(0), values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,13 +85,13 @@ class Floats:
                 sums[own] = mma.multiply(sums[own], left[2 * m : 2 * m + 2], [right[n]])
         return sums
 
-    def pieces(self, sums: Sums) -> Iterator[Piece]:
-        share, line = self._place()
+    def pieces(self, sums: Sums) -> Pieces:
+        (share, line), values = self._place(), {}
         for m, r in np.ndindex(2, 2):
             pairs = map(registers.unpack, sums[8 * m + r : 8 * m + 8 : 2])
             for k, numbers in enumerate(zip(*pairs, strict=True)):
-                row, vector = QUAD * mma.row() + 2 * m + r, line * LINE + mma.column() + k
-                yield Piece(share, row, vector, registers.pack(numbers))
+                values[2 * m + r, k] = registers.pack(numbers)
+        return Pieces(share, QUAD * mma.row(), line * LINE + mma.column(), values)
 
     def _place(self) -> tuple[Array, Array]:
         return split_index(warp.index(), self.columns // _SIDE)

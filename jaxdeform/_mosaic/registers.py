@@ -70,12 +70,13 @@ def widen(values: Array) -> Array:
 
 
 def pack(numbers: Sequence[Array]) -> Array:
-    """jnp.stack(numbers, axis=1)"""
+    """jnp.column_stack(numbers), of numbers or of vectors."""
 
     def join(*registers: ir.Value) -> ir.Value:
-        return ptx.to_register([ptx.elements(register)[0] for register in registers])
+        return ptx.to_register([each for register in registers for each in ptx.elements(register)])
 
-    return ptx.per_thread(join, numbers, numbers[0].dtype, len(numbers))
+    width = sum(array.size for array in numbers) // ptx.WARPGROUP
+    return ptx.per_thread(join, numbers, numbers[0].dtype, width)
 
 
 def unpack(values: Array) -> list[Array]:

@@ -102,8 +102,5 @@ def zeros(columns: int) -> list[Array]:
 
 def as_fragments(sums: Sequence[Array], width: int) -> list[Array]:
     """For a product whose columns were interleaved in pairs."""
-    return [
-        registers.pack([n for pair in sums[h + r : h + width : 2] for n in registers.unpack(pair)])
-        for h in range(0, len(sums), width)
-        for r in (0, 1)
-    ]
+    firsts = range(0, len(sums), width)
+    return [registers.pack(sums[h + r : h + width : 2]) for h in firsts for r in (0, 1)]

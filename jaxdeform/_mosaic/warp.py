@@ -80,20 +80,9 @@ def ballot(condition: Array) -> Array:
     return _exchange("vote.sync.ballot.b32 $0, $1, 0xffffffff;", condition)
 
 
-def match(key: Array, bits: int | None = None) -> Array:
-    """The lanes whose key is this one's, as the bits of an int32.
-
-    The instruction takes longer the more keys differ. Where most do, say how many `bits` they have,
-    and it votes on each instead.
-    """
-    if bits is None:
-        return _exchange("match.any.sync.b32 $0, $1, 0xffffffff;", key)
-    votes = "".join(
-        f"and.b32 same, $1, {1 << bit}; setp.ne.b32 p, same, 0; "
-        "vote.sync.ballot.b32 same, p, 0xffffffff; @!p not.b32 same, same; and.b32 $0, $0, same; "
-        for bit in range(bits)
-    )
-    return _exchange(f"{{ .reg .pred p; .reg .b32 same; mov.b32 $0, -1; {votes}}}", key)
+def match(key: Array) -> Array:
+    """The lanes whose key is this one's, as the bits of an int32."""
+    return _exchange("match.any.sync.b32 $0, $1, 0xffffffff;", key)
 
 
 def sync() -> None:
@@ -111,13 +100,20 @@ def first_of(lanes: Array) -> Array:
     return registers.popcount(~lanes & (lanes - 1))
 
 
+def running_sum(counts: Array) -> Array:
+    """counts.reshape(-1, 32).cumsum(1).ravel()"""
+    steps = "".join(
+        f"shfl.sync.up.b32 other|exists, $0, {1 << bit}, 0, 0xffffffff; "
+        "@exists add.s32 $0, $0, other; "
+        for bit in range(WARP.bit_length() - 1)
+    )
+    return _exchange(f"{{ .reg .pred exists; .reg .b32 other; mov.b32 $0, $1; {steps}}}", counts)
+
+
 def prefix_sum(counts: Array) -> tuple[Array, Array]:
     """The sum over the lanes before this one, and over all of them."""
-    before = registers.zeros(dtype=jnp.int32)
-    for bit in range(WARP.bit_length() - 1):
-        others = shuffle_xor(counts, 1 << bit)
-        counts, before = counts + others, jnp.where(lane() >> bit & 1 == 0, before, before + others)
-    return before, counts
+    sums = running_sum(counts)
+    return sums - counts, shuffle(sums, WARP - 1)
 
 
 def _exchange(code: str, value: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Protocol
 from jax import Array
 
 from jaxdeform._mosaic.memory import masked
-from jaxdeform._sampling.samples import Points, Sample
+from jaxdeform._sampling.samples import Place, Points
 from jaxdeform._shapes.indexing import Shape, ravel, split_index
 
 
@@ -14,7 +14,7 @@ class Layout(Protocol):
     def contiguous(self, depth: int) -> int:
         """How many of a row's `depth` channels are side by side."""
 
-    def row(self, sample: Sample, width: int) -> Array:
+    def row(self, sample: Place, width: int) -> Array:
         """Where a sample's row starts, in vectors of `width` channels."""
 
     def offset(self, points: Points, vector: Array, width: int) -> Array:
@@ -42,7 +42,7 @@ class Columns:
     def contiguous(self, depth: int) -> int:
         return min(self.section, depth)
 
-    def row(self, sample: Sample, width: int) -> Array:
+    def row(self, sample: Place, width: int) -> Array:
         _, queries, groups, taps = sample.shape
         depth = self.channels // groups
         group_stride = depth if self.sections == 1 else depth * taps
@@ -70,7 +70,7 @@ class Sums:
     def contiguous(self, depth: int) -> int:
         return depth
 
-    def row(self, sample: Sample, width: int) -> Array:
+    def row(self, sample: Place, width: int) -> Array:
         row = ravel((sample.image, sample.query, sample.group), sample.shape[:3])
         return masked(row * (self.depth // width), sample.valid)
 

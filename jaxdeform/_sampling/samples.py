@@ -81,16 +81,22 @@ class Points(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
-    """The sample that a thread owns. One past the end loads and stores nothing."""
+class Place:
+    """Which of the points a sample is. One past the end loads and stores nothing."""
 
-    sampler: Sampler
     shape: Shape
     image: Array
     query: Array
     group: Array
     point: Array
     valid: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample(Place):
+    """The sample that a thread owns."""
+
+    sampler: Sampler
     stencil: Stencil
     weight: Array | float
 
@@ -110,7 +116,7 @@ class Sample:
         if points.first is not None:
             first = memory.load(points.first, registers.thread_index() * 0)
         stencil = sampler.locate(first + query, point, numbers[: sampler.rank])
-        return cls(sampler, points.shape, image, query, group, point, valid, stencil, weight)
+        return cls(points.shape, image, query, group, point, valid, sampler, stencil, weight)
 
     def corners(self, vectors: int) -> list[Array]:
         """Where each corner's row starts, in an `(images, pixels, groups, vectors)` array."""

@@ -62,7 +62,8 @@ def ravel(coordinates: Sequence[Index], shape: Sequence[Index]) -> Any:
     """The inverse of `unravel`."""
     index = coordinates[0]
     for coordinate, size in zip(coordinates[1:], shape[1:], strict=True):
-        index = index * size + coordinate
+        index = index if _is(size, 1) else index * size
+        index = index if _is(coordinate, 0) else index + coordinate
     return index
 
 
@@ -107,3 +108,8 @@ def pick(index: Array, bounds: Sequence[Index], values: Sequence[Any]) -> Any:
     for bound, value in zip(bounds[1:], values[1:], strict=False):
         picked = jnp.where(index < bound, picked + 0 * index, value)  # see `_mosaic` for the zero
     return picked
+
+
+def _is(index: Index, number: int) -> bool:
+    """Whether that is known while tracing. Each equation of a kernel takes time to lower."""
+    return isinstance(index, int) and index == number

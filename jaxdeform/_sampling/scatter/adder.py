@@ -15,8 +15,8 @@ from jaxdeform._sampling.scatter.tiles import Tiles
 class Round(NamedTuple):
     """A sample for each lane of a warp. Lists run over the axes."""
 
-    valid: Array  # if not, the lane has another sample of the plane
-    row: Array  # where its channels start
+    valid: Array  # if not, the lane has another sample's position
+    row: Array  # where its channels start, masked if it is not valid
     low: Sequence[Array]  # its first pixel, counted from the tile's
     fractions: Sequence[Array]
     weight: Any
@@ -36,8 +36,9 @@ class Task(NamedTuple):
     tiles: Tiles
     slab: Array
     shared: Ref
-    in_rounds: Callable[[Callable[[Round, Any], Any], Any], Any]  # folds a function over the rounds
-    load: Callable[[Array, Array, Array], Array]  # a row's vector, or zeros where it is not wanted
+    # `in_rounds(load, add, sums)` folds `add(round, load(round.row), sums)` over the rounds.
+    in_rounds: Callable[[Callable[[Array], Any], Callable[[Round, Any, Any], Any], Any], Any]
+    load: Callable[[Array, Array], Array]  # one vector of a row, or zeros for a masked row
     write: Callable[[list[Piece]], None]
 
 

@@ -14,7 +14,7 @@ from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import choose
 from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS, are_sparse
-from jaxdeform._sampling.layouts import Layout, Sums
+from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
 from jaxdeform._sampling.scatter.adder import Adder
@@ -48,16 +48,15 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     def on_tiles(adder: Adder, pixels: range, warpgroups: int) -> Scatter:
         tiles = _in_bins(sampler, _edges(sampler, points, adder, pixels, device), points, row_bytes)
         listing = _listing(tiles, depth, points, device)
-        # A row that only one sample reads comes from memory, and not from a cache.
-        prefetches = not isinstance(layout, Sums) and row_bytes >= 64
         alone = Residency(1, device.multiprocessors)
-        config = Scatter(tiles, listing, adder, prefetches, 2 * _IN_FLIGHT, alone)
+        config = Scatter(tiles, listing, adder, 2 * _IN_FLIGHT, alone)
         blocks = shared_memory.blocks_that_fit(config.scratch, device.shared_memory, warpgroups)
         return dataclasses.replace(config, residency=Residency(blocks or 1, alone.multiprocessors))
 
     adder = _in_shared(sampler, depth, contiguous)
     sums = min(_MOST_SUMS, device.shared_memory // (4 * _WARPS_TO_FILL))
-    in_shared = on_tiles(adder, range(1, sums // (adder.subwarp.lanes * adder.subwarp.width)), 6)
+    slab = adder.subwarp.lanes * adder.subwarp.width  # a lane holds as much of two rounds' rows
+    in_shared = on_tiles(adder, range(1, sums // slab), 6 if slab <= 8 else 4)
 
     on_tensor_cores = None
     if device.has_mma and (products := _products(sampler, x, points, contiguous)):

@@ -47,16 +47,17 @@ class InShared(Adder):
             load = functools.partial(shared_memory.load, task.shared)
             task.write([Piece(pixel, vector, load(at, exists)) for pixel, at, exists in places])
 
+        def load(row: Array) -> list[Array]:
+            starts = (self.subwarp.broadcast(row, i) for i in range(self.subwarp.lanes))
+            return [task.load(start, vector) for start in starts]
+
         unrolled(pieces, clear, None, in_flight)
         warp.sync()
-        task.in_rounds(lambda samples, _: self._add(task, samples), None)
+        task.in_rounds(load, lambda samples, rows, _: self._add(task, samples, rows), None)
         unrolled(cdiv(pieces, in_flight), write, None)
 
-    def _add(self, task: Task, samples: Round) -> None:
-        subwarp, halo, vector = self.subwarp, task.tiles.halo, self.subwarp.vector(task.slab)
-        starts = (subwarp.broadcast(samples.row, i) for i in range(subwarp.lanes))
-        rows = [task.load(start, vector, registers.always()) for start in starts]
-
+    def _add(self, task: Task, samples: Round, rows: list[Array]) -> None:
+        subwarp, halo = self.subwarp, task.tiles.halo
         # One word says where a sample is, whether it leads those in its cell, and which is next.
         sizes = [2 * edge for edge in task.tiles.edges]
         cell = jnp.where(samples.valid, ravel([i + halo for i in samples.low], sizes), 0)

@@ -27,13 +27,13 @@ from jaxdeform._mosaic.ptx import WARP, WARPGROUP
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.layouts import Layout
-from jaxdeform._sampling.samples import Points, Sample
+from jaxdeform._sampling.samples import Place, Points, Sample
 from jaxdeform._sampling.scatter import queue
 from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.lists import Listing, Lists, list_samples
 from jaxdeform._sampling.scatter.queue import Ranges
 from jaxdeform._sampling.scatter.tiles import Tile, Tiles
-from jaxdeform._shapes.indexing import cdiv, ravel, split_index, total, unravel
+from jaxdeform._shapes.indexing import cdiv, every, ravel, split_index, total, unravel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,6 @@ class Scatter(Route):
     tiles: Tiles
     listing: Listing
     adder: Adder
-    prefetches: bool
     parts_in_flight: int
     residency: grid.Residency
 
@@ -65,7 +64,7 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
 
     def index_in(ref: Ref, row: Sequence[Array], piece: Piece, where: Array) -> Array:
         index = ravel((*row, piece.vector), (*ref.shape[:-1], subwarp.vectors))
-        return masked(index, where & subwarp.has(piece.vector))
+        return masked(index, every([where, subwarp.has(piece.vector)]))
 
     def sum_parts(item: Array, inputs: Any, out: Ref, *scratch: Ref) -> None:
         lists, (number, reached, slab) = inputs[0], unravel(item, (-1, *a_part))
@@ -163,33 +162,28 @@ def _add_up(
 
     image, origin = jnp.minimum(image, points.shape[0] - 1), tiles.origin(tile.place)
 
-    def load(row: Array, vector: Array, where: Array) -> Array:
+    def load(row: Array, vector: Array) -> Array:
         index = row + layout.offset(points, vector, subwarp.width)
-        return memory.load(rows, index, subwarp.width, where=where & subwarp.has(vector))
+        return memory.load(rows, index, subwarp.width, where=every([row >= 0, subwarp.has(vector)]))
 
-    def load_sample(number: Array) -> tuple[tuple[Array, ...], list[Array]]:
-        query, point = split_index(number, points.shape[3])
-        place = image, query, group, point
-        numbers = points.load(*place)
-        if config.prefetches:
-            row = layout.row(
-                Sample.at(tiles.sampler, points, *place, numbers=numbers), subwarp.width
-            )
-            first = slab * (subwarp.slabs // adder.slabs * subwarp.lanes)
-            memory.prefetch(rows, row + layout.offset(points, first, subwarp.width), subwarp.width)
-        return (query, point), numbers
+    def in_rounds(
+        load_rows: Callable[[Array], Any], add: Callable[[Round, Any, Any], Any], sums: Any
+    ) -> Any:
+        def load_round(number: Array, exists: Array) -> Any:
+            query, point = split_index(number, points.shape[3])
+            row = layout.row(Place(points.shape, image, query, group, point, exists), subwarp.width)
+            return query, point, points.load(image, query, group, point), row, load_rows(row)
 
-    def in_rounds(add: Callable[[Round, Any], Any], sums: Any) -> Any:
-        def add_round(loaded: Any, exists: Array, sums: Any) -> Any:
-            (query, point), numbers = loaded
+        def add_round(loaded: Any, sums: Any) -> Any:
+            query, point, numbers, row, values = loaded
             sample = Sample.at(tiles.sampler, points, image, query, group, point, numbers=numbers)
             axes = sample.stencil.axes
             low = [axis.low - first for axis, first in zip(axes, origin, strict=True)]
-            row, fractions = layout.row(sample, subwarp.width), [axis.fraction for axis in axes]
-            return add(Round(exists, row, low, fractions, sample.weight), sums)
+            fractions = [axis.fraction for axis in axes]
+            return add(Round(row >= 0, row, low, fractions, sample.weight), values, sums)
 
         return queue.in_rounds(
-            config.listing, lists.entries, ranges, queues, load_sample, add_round, sums
+            config.listing, lists.entries, ranges, queues, load_round, add_round, sums
         )
 
     adder.add_up(Task(tiles, slab, shared, in_rounds, load, write))

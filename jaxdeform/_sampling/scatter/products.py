@@ -19,15 +19,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import mma, registers, shared_memory, warp
-from jaxdeform._mosaic.loops import loop, unrolled, while_any
+from jaxdeform._mosaic.loops import loop, while_any
+from jaxdeform._mosaic.memory import masked
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.tiles import Tiles
-from jaxdeform._shapes.indexing import Index, cdiv, every, ravel, total, unravel, within
+from jaxdeform._shapes.indexing import cdiv, every, ravel, total, unravel, within
 
 QUAD = WARP // SIDE  # the lanes that share a row of a fragment
 STEP = 2 * SIDE  # the pixels of one instruction, and its samples
+Rows = list[list[Array]]  # for each of a lane's vectors, and each eight samples
 Sums = list[list[Array]]  # for each of a lane's vectors, and each of its pixels
 
 
@@ -50,21 +52,19 @@ class Products(Adder):
         return shared_memory.array(matrices * tiles.pixels * WARP, self.dtype)
 
     def add_up(self, task: Task) -> None:
-        def clear(i: Index, _: None) -> None:
-            index = (self._first(task) >> 3) + i * WARP + warp.lane()
-            shared_memory.store(
-                task.shared, index, registers.zeros(SIDE, self.dtype), registers.always()
-            )
-
         def attempt(state: tuple[Sums, Array]) -> tuple[Sums, Array]:
             """It leaves 1 if another attempt is due, and more if none is."""
             number = state[1]
             carefully = warp.reduce_max(number & 1)
-            sums = task.in_rounds(functools.partial(self._add, task, carefully), zeros)
+            load, add = (functools.partial(f, task, carefully) for f in (self._load, self._add))
+            sums = task.in_rounds(load, add, zeros)
             everything = total(registers.unpack(total(itertools.chain(*sums))))
             return sums, jnp.where(everything * 0 == 0, number + 2, 2 * number + 1)
 
-        unrolled(self.splits * task.tiles.pixels // SIDE, clear, None, unroll=4)
+        index, always = self._own_vector(task), registers.always()
+        nothing = registers.zeros(SIDE, self.dtype)
+        for i in range(self.splits * task.tiles.pixels // SIDE):
+            shared_memory.store(task.shared, index, nothing, always, i * WARP)
         warp.sync()
         zeros = [[registers.zeros(self.subwarp.width)] * len(_pixels(task))] * self.vectors
         sums, _ = while_any(lambda state: state[1] < 2, attempt, (zeros, 0 * warp.lane()))
@@ -76,14 +76,16 @@ class Products(Adder):
             ]
         )
 
-    def _add(self, task: Task, carefully: Array, samples: Round, sums: Sums) -> Sums:
+    def _load(self, task: Task, carefully: Array, row: Array) -> Rows:
+        # Zeros are cheaper than a branch around the products.
+        row = masked(row, registers.always() & (carefully == 0))
+        starts = [warp.shuffle(row, first + mma.row()) for first in range(0, WARP, SIDE)]
+        return [[task.load(start, vector) for start in starts] for vector in self._vectors(task)]
+
+    def _add(self, task: Task, carefully: Array, samples: Round, rows: Rows, sums: Sums) -> Sums:
         tiles, size = task.tiles, task.tiles.pixels * WARP
-        starts = [warp.shuffle(samples.row, first + mma.row()) for first in range(0, WARP, SIDE)]
-        # Zeros are cheaper than a branch around the products, into which the loads would sink.
-        quick = registers.always() & (carefully == 0)
-        rows = [[task.load(start, v, quick) for start in starts] for v in self._vectors(task)]
         corners = [list(map(jnp.add, samples.low, corner)) for corner in tiles.sampler.corners]
-        entries = [self._entry(task, ravel(c, tiles.edges), warp.lane()) for c in corners]
+        entries = self._entries(task, [ravel(c, tiles.edges) for c in corners], warp.lane())
         inside = [every([samples.valid, *map(within, c, tiles.edges)]) for c in corners]
 
         def set_entries(numbers: Sequence[Sequence[Array]]) -> None:
@@ -103,10 +105,9 @@ class Products(Adder):
         set_entries([[registers.zeros()] * self.splits] * len(corners))
         return sums
 
-    def _multiply(self, task: Task, rows: list[list[Array]], sums: Sums) -> Sums:
-        """`rows` has a list for each of the lane's vectors, with one for each eight samples."""
+    def _multiply(self, task: Task, rows: Rows, sums: Sums) -> Sums:
         steps, sums = task.tiles.pixels // STEP, list(map(list, sums))
-        index, always = (self._first(task) >> 3) + warp.lane(), registers.always()
+        index, always = self._own_vector(task), registers.always()
         for k in range(WARP // STEP):
             right = [[self._split(row) for row in each[2 * k : 2 * k + 2]] for each in rows]
             right = [[list(map(mma.transpose, halves)) for halves in each] for each in right]
@@ -123,17 +124,16 @@ class Products(Adder):
     def _add_one(self, task: Task, samples: Round, lane: Array, sums: Sums) -> Sums:
         """One lane's sample, to its own pixels alone."""
         tiles, sums = task.tiles, list(map(list, sums))
-        numbers = samples.valid.astype(jnp.int32), samples.row, *samples.low
-        valid, start, *low = (warp.shuffle(number, lane) for number in numbers)
-        rows = [registers.widen(task.load(start, v, valid != 0)) for v in self._vectors(task)]
-        for i, pixel in enumerate(_pixels(task)):
+        start, *low = (warp.shuffle(number, lane) for number in (samples.row, *samples.low))
+        rows = [registers.widen(task.load(start, vector)) for vector in self._vectors(task)]
+        pixels = _pixels(task)
+        for i, (pixel, entry) in enumerate(
+            zip(pixels, self._entries(task, pixels, lane), strict=True)
+        ):
             steps = map(jnp.subtract, unravel(pixel, tiles.edges), low)
-            reads = every([valid != 0, *(within(step, tiles.sampler.span) for step in steps)])
-            entry, offsets = self._entry(task, pixel, lane), range(self.splits)
-            halves = (
-                shared_memory.load(task.shared, entry, reads, j * tiles.pixels * WARP)
-                for j in offsets
-            )
+            reads = every([start >= 0, *(within(step, tiles.sampler.span) for step in steps)])
+            offsets = (half * tiles.pixels * WARP for half in range(self.splits))
+            halves = (shared_memory.load(task.shared, entry, reads, at) for at in offsets)
             factor = total(map(registers.widen, halves))
             for each, row in zip(sums, rows, strict=True):
                 each[i] = registers.where(reads, each[i] + registers.scale(row, factor), each[i])
@@ -152,14 +152,19 @@ class Products(Adder):
         """The first entry of this warp's matrices."""
         return warp.index() * (self.splits * task.tiles.pixels * WARP)
 
-    def _entry(self, task: Task, pixel: Array, sample: Array) -> Array:
+    def _own_vector(self, task: Task) -> Array:
+        """This lane's, of the first operand."""
+        return (self._first(task) >> 3) + warp.lane()
+
+    def _entries(self, task: Task, pixels: Sequence[Array], sample: Array) -> list[Array]:
         """They are in such an order that a lane loads an instruction's operand as one vector."""
         step, fragment, quad_lane, odd = unravel(sample, (-1, 2, QUAD, 2))
-        place = step, pixel >> 1, quad_lane, fragment, pixel & 1, odd
-        return self._first(task) + ravel(place, (-1, task.tiles.pixels // 2, QUAD, 2, 2, 2))
+        shape = -1, task.tiles.pixels // 2, QUAD, 2, 2, 2
+        first = self._first(task) + ravel((step, 0, quad_lane, fragment, 0, odd), shape)
+        return [first + (pixel >> 1) * WARP + (pixel & 1) * 2 for pixel in pixels]
 
 
 def _pixels(task: Task) -> list[Array]:
     """Those whose sums this lane has: two neighbours of each step."""
-    firsts = range(0, task.tiles.pixels, STEP)
-    return [first + 2 * mma.row() + odd for first in firsts for odd in (0, 1)]
+    own = 2 * mma.row()
+    return [own + (first + odd) for first in range(0, task.tiles.pixels, STEP) for odd in (0, 1)]

@@ -39,13 +39,14 @@ def in_rounds(
     entries: Ref,
     ranges: Ranges,
     queues: Ref,
-    load: Callable[[Array], Any],
-    add: Callable[[Any, Array, T], T],
+    load: Callable[[Array, Array], Any],
+    add: Callable[[Any, T], T],
     sums: T,
 ) -> T:
-    """Calls `add(load(a lane's sample), whether it has one, sums)`. A lane with none gets sample 0.
+    """Calls `add(load(a lane's sample, whether it has one), sums)`. A lane with none gets sample 0.
 
-    It calls `load` a round ahead, so that one round's work hides the wait for the next.
+    It calls `load` a round ahead, so that one round's work hides the wait for the next. Within a
+    round, ptxas would put some of the loads off until the others had arrived.
     """
     bottom, lane = warp.index() * (queues.shape[0] // warp.IN_A_WARPGROUP), warp.lane()
     before, vectors = warp.prefix_sum(ranges.length)
@@ -73,10 +74,10 @@ def in_rounds(
 
         def load_round(j: Index) -> Any:
             index = left + j * WARP + lane
-            return load(shared_memory.load(queues, bottom + index, index < queued))
+            return load(shared_memory.load(queues, bottom + index, index < queued), index < queued)
 
         def add_round(j: Array, state: tuple[Any, T]) -> tuple[Any, T]:
-            return load_round(j + 1), add(state[0], left + j * WARP + lane < queued, state[1])
+            return load_round(j + 1), add(*state)
 
         _, sums = loop(warp.iterations(queued - left, WARP), add_round, (load_round(0), sums))
         warp.sync()

@@ -65,6 +65,7 @@ _MEANINGS = {
         arithmetic.reduce_max,
         lockstep.ballot,
         lockstep.match,
+        lockstep.running_sum,
         shared.sync,
     ),
     tma: (hopper.copy, hopper.arrive, hopper.wait),

@@ -32,7 +32,7 @@ def reciprocal(values):
 
 
 def pack(numbers):
-    return lax.concatenate([lax.expand_dims(number, [1]) for number in numbers], 1)
+    return lax.concatenate([n if n.ndim == 2 else lax.expand_dims(n, [1]) for n in numbers], 1)
 
 
 def unpack(values):

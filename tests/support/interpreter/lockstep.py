@@ -120,8 +120,15 @@ def ballot(condition):
     return _lanes(lambda warps: warps[:, None], condition)
 
 
-def match(key, bits=None):
-    key = key if bits is None else key & (2**bits - 1)
+def running_sum(counts):
+    def function(memory, active, counts):
+        warps = counts.reshape(-1, WARP, counts.shape[-1])
+        return [warps.cumsum(1, dtype=np.int32).reshape(counts.shape)]
+
+    return access_p.bind(counts, function=function, types=(jax.typeof(counts),))[0]
+
+
+def match(key):
     return _lanes(lambda warps: warps[:, None] == warps[:, :, None], key)
 
 

@@ -208,12 +208,13 @@ def gradients(
         gradient, witness, _ = loop(
             count, add_tile, (outer.zeros(), registers.zeros(), prefetch(0))
         )
-        for share, row, place, values in outer.pieces(gradient):
-            shape = config.splits, outer.shares, all_steps, tiling.slab, features // values.shape[1]
-            index = ravel((split, share, overall_step, row, place), shape)
-            memory.store(
-                dmatrix, index, values, where=(index >= 0) & (share < outer.shares) & exists
-            )
+        share, row, place, pieces = outer.pieces(gradient)
+        length = features // pieces[0, 0].shape[1]
+        shape = config.splits, outer.shares, all_steps, tiling.slab, length
+        index = ravel((split, share, overall_step, row, place), shape)
+        where = always() & (share < outer.shares) & exists
+        for (down, along), values in pieces.items():
+            memory.store(dmatrix, index, values, offset=down * length + along, where=where)
         if tiling.merged > 1 and with_columns:
             repair.if_nan(witness, count * 4 * tiling.width, redo)
 

@@ -120,19 +120,20 @@ def convolve(
         sums, _ = add_round(rest, jnp.int32(rounds), state) if rest else state
         sums = split_sums.add(products.wait(sums), exchange, warpgroup, splits)
 
-        def place(k: Index) -> tuple[Array, Array, Array]:
-            """Whether fragment `k` is in the output, its pixel, and its vector of the features."""
-            pixel, vector = pixel_of(tile, tiles.row(k & 1)), tiles.vector(k >> 1)
+        def place(pixel: Array, h: Index) -> tuple[Array, Array]:
+            """Whether a pixel's `h`-th fragment is in the output, and which vector it is."""
+            vector = tiles.vector(h)
             valid = (split == 0) & (pixel < images * queries) & (vector < vectors)
-            return valid, pixel, bundle * vectors + vector
+            return valid, bundle * vectors + vector
 
+        own_pixels = [pixel_of(tile, tiles.row(r)) for r in (0, 1)]
         for k, fragment in enumerate(tiles.as_fragments(sums, tiling.width)):
-            valid, pixel, vector = place(k)
+            valid, vector = place(pixel := own_pixels[k & 1], k >> 1)
             memory.store(out, pixel * (tiling.bundles * vectors) + vector, fragment, where=valid)
 
         def redo(i: Array, spoiled: Array) -> None:
             k, number = split_index(i, tiling.width)
-            valid, pixel, vector = place(k)
+            valid, vector = place(pixel := pixel_of(tile, tiles.row(k & 1)), k >> 1)
             feature, valid = vector * tiling.width + number, valid & spoiled
             y = repair.output(tiling, sampler, x, points, kernel, pixel, feature, valid)
             memory.store(out, pixel * out.shape[-1] + feature, y, where=valid)

@@ -6,7 +6,7 @@ import math
 from jax import Array
 
 from jaxdeform._mosaic.memory import masked
-from jaxdeform._sampling.samples import Points, Sample
+from jaxdeform._sampling.samples import Place, Points
 from jaxdeform._shapes.indexing import Index, cdiv, ravel, split_index
 
 
@@ -24,7 +24,7 @@ class ByStep:
     def contiguous(self, depth: int) -> int:
         return math.gcd(depth, self.slab)
 
-    def row(self, sample: Sample, width: int) -> Array:
+    def row(self, sample: Place, width: int) -> Array:
         return masked(self.index(sample, 0) * (self.slab // width), sample.valid)
 
     def offset(self, points: Points, vector: Array, width: int) -> Array:
@@ -32,7 +32,7 @@ class ByStep:
         slab, within = split_index(vector, self.slab // width)
         return slab * (taps * images * queries * (self.slab // width)) + within
 
-    def index(self, sample: Sample, slab: Index) -> Array:
+    def index(self, sample: Place, slab: Index) -> Array:
         """The place of one slab of a sample's channels, among all of them."""
         images, queries, groups, taps = sample.shape
         place = sample.group, slab, sample.point, sample.image, sample.query
