@@ -143,31 +143,34 @@ def run_warps(
     counter: Array,
     scratch: Sequence[Any],
     residency: Residency,
-    how_many: Callable[..., Array] | None = None,
-) -> Array:
+    most_extra: int = 0,
+    extra: Callable[..., Array] | None = None,
+) -> Any:
     """Calls `body(item, *inputs, output, *scratch)` in a warp, for items of unequal work.
 
     Warpgroups share a multiprocessor as in `run_resident`. A warp takes the next item when it is
-    done with one, from a `counter` that starts at zero. It may get an item past the last. If there
-    may be fewer than `items`, `how_many(*inputs)` says so as the kernel runs.
+    done with one, from a `counter` that starts at zero. It may get an item past the last.
+
+    If `extra(*inputs)` finds more items as the kernel runs, those go first, and count up to -1.
     """
-    launched = min(cdiv(items, warp.IN_A_WARPGROUP), residency.multiprocessors)
+    launched = min(cdiv(items + most_extra, warp.IN_A_WARPGROUP), residency.multiprocessors)
     warps = launched * residency.blocks * warp.IN_A_WARPGROUP
-    _check_index(items + 2 * warps)
+    _check_index(items + most_extra + 2 * warps)
 
     @functools.wraps(body)
     def take_turns(block: Array, warpgroup: Array, ins: Any, outs: Any, *shared: Ref) -> None:
         (out, counter), lane = outs, warp.lane()
-        count = how_many(*ins) if how_many else items
+        first = -extra(*ins) if extra else 0
 
         def run_item(item: Array) -> Array:
             # ptxas would wait at once for an atomic whose address all lanes share.
             following = memory.fetch_add(counter, lane, 0 * lane + 1, lane == 0)
             body(item, *ins, out, *(ref.at[warpgroup] for ref in shared))
             warp.sync()
-            return warps + warp.shuffle(following, 0)
+            return first + warps + warp.shuffle(following, 0)
 
-        while_any(lambda item: item < count, run_item, warp.index(warpgroup * launched + block))
+        own = first + warp.index(warpgroup * launched + block)
+        while_any(lambda item: item < items, run_item, own)
 
     copies = [plgpu.SMEM((residency.blocks, *array.shape), array.dtype) for array in scratch]
     options: Any = {"blocks": launched, "warpgroups": residency.blocks, "scratch": copies}

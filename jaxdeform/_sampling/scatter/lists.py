@@ -85,13 +85,13 @@ class Lists(NamedTuple):
         return masked(memory.load(self.owners, part, where=exists), exists)
 
 
-def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, list[Array]]:
-    """With two counters at zero for `grid.run_warps`, which so need no launch of their own."""
+def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, Array]:
+    """With a counter at zero for `grid.run_warps`, which so needs no launch of its own."""
     images, queries, groups, taps = points.shape
     samples = queries * taps
     table = images, groups, tiles.bins, cdiv(samples, config.chunk * _COUNTS) * _COUNTS
     own_bins, ranks, counts = _rank(config, tiles, points, table)
-    counters, lists, counts = _plan(config, counts, samples)
+    counter, lists, counts = _plan(config, counts, samples)
 
     def place_samples(
         thread: Array, own_bins: Ref, ranks: Ref, counts: Ref, bins: Ref, out: Ref
@@ -116,7 +116,7 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
         warpgroups=config.warpgroups,
         items_per_thread=config.samples_in_flight,
     )
-    return lists._replace(entries=entries), counters
+    return lists._replace(entries=entries), counter
 
 
 def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
@@ -167,8 +167,8 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
     return grid.run(rank_samples, inputs, out, threads=images * chunks * groups * WARP)
 
 
-def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Lists, Array]:
-    """The counters, lists with no entries yet, and the sum of its bin's counts before each."""
+def _plan(config: Listing, counts: Array, samples: int) -> tuple[Array, Lists, Array]:
+    """The counter, lists with no entries yet, and the sum of its bin's counts before each."""
     bins, vectors = counts.shape[:3], counts.shape[3] // _COUNTS
     planes = math.prod(bins[:2])
     room = samples // config.width + min(bins[2], samples)  # a plane's vectors
@@ -176,7 +176,7 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Li
     most_parts = planes * config.most_parts
 
     def plan_bins(block: Array, warpgroup: Array, out: Any) -> None:
-        counters, (entries, records, owners, taken), counts = out
+        tickets, (entries, records, owners, taken), counts = out
         number, lane = warp.index(block * config.warpgroups + warpgroup), warp.lane()
         exists, (plane, _) = number < math.prod(bins), split_index(number, bins[2])
 
@@ -206,8 +206,7 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Li
         memory.store(records, number, registers.pack(bin), where=exists & (lane == 0))
         nothing = registers.zeros(entries.shape[1], jnp.int32)
         memory.store(entries, bin.first + length - 1, nothing, where=(length > 0) & (lane == 0))
-        for counter in counters:
-            memory.store(counter, number, number, where=(number == 0) & (lane == 0))
+        memory.store(tickets, number, number, where=(number == 0) & (lane == 0))
         if most_parts:
             loop(warp.iterations(parts, WARP), claim, None)
 
@@ -218,7 +217,7 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[list[Array], Li
         jnp.zeros((1 + planes) * apart, jnp.int32),
     )
     blocks = cdiv(math.prod(bins), config.warpgroups * warp.IN_A_WARPGROUP)
-    out = [Spec((1,), jnp.int32)] * 2, lists, counts
+    out = Spec((1,), jnp.int32), lists, counts
     return grid.run_blocks(plan_bins, (), out, blocks=blocks, warpgroups=config.warpgroups)
 
 

@@ -112,22 +112,27 @@ class Tiles:
         level = self._level(lambda values: pick(number, firsts, values))
         return Tile(level, unravel(number - level.first_tile, level.tiles))
 
-    def reached_by(self, bin: Array, place: Sequence[Array]) -> Tile:
-        """One of a bin's `reached` tiles, which may be past the image's edge."""
-        firsts = [level.first_bin for level in self._levels]
-        level = self._level(lambda values: pick(bin, firsts, values))
-        axes = zip(unravel(bin - level.first_bin, level.bins), self.in_a_bin, place, strict=True)
-        return Tile(level, [number * count + i for number, count, i in axes])
+    def reached_by(self, bin: Array, which: Array) -> tuple[Array, Array]:
+        """The number of one of a bin's `reached` tiles, and whether the image has it."""
+        level, corner = self._bin(bin)
+        axes = zip(corner, self.in_a_bin, unravel(which, self.reached), strict=True)
+        place = [number * count + i for number, count, i in axes]
+        return level.first_tile + ravel(place, level.tiles), every(map(within, place, level.tiles))
+
+    def in_reach(self, bin: Array, number: Array) -> tuple[Level, list[Array]]:
+        """One of the pixels in a bin's `reach`, which may be past the image's edge."""
+        level, corner = self._bin(bin)
+        axes = zip(corner, self._bin_edges, unravel(number, self.reach), strict=True)
+        return level, [first * edge + i for first, edge, i in axes]
+
+    def reaching(self, level: Level, pixel: Sequence[Array], which: Array) -> tuple[Array, ...]:
+        """One of a pixel's `sources`: the bin, the pixel's number in its `reach`, and if any."""
+        bin, place, exists = self._source(pixel, which, self._bin_edges, self.reach)
+        return level.first_bin + ravel(bin, level.bins), ravel(place, self.reach), exists
 
     def source(self, tile: Tile, which: Array) -> tuple[Array, list[Array], Array]:
         """One of a tile's `sources`: the bin, which of its `reached` tiles this is, and if any."""
-        bin, place = [], []
-        steps = unravel(which, self.sources)
-        for i, count, step in zip(tile.place, self.in_a_bin, steps, strict=True):
-            bin.append(split_index(i, count)[0] - step)
-            place.append(i - bin[-1] * count)
-        reaches = [(b >= 0) & (i < n) for b, i, n in zip(bin, place, self.reached, strict=True)]
-        exists = every([which < math.prod(self.sources), *reaches])
+        bin, place, exists = self._source(tile.place, which, self.in_a_bin, self.reached)
         return tile.level.first_bin + ravel(bin, tile.level.bins), place, exists
 
     def origin(self, place: Sequence[Array]) -> list[Array]:
@@ -140,6 +145,22 @@ class Tiles:
         pixel = [first + i for first, i in pairs]
         inside = (i < n for i, n in zip(pixel, size, strict=True))
         return ravel(pixel, size), every([number < self.pixels, *inside])
+
+    def _bin(self, number: Array) -> tuple[Level, list[Array]]:
+        firsts = [level.first_bin for level in self._levels]
+        level = self._level(lambda values: pick(number, firsts, values))
+        return level, unravel(number - level.first_bin, level.bins)
+
+    def _source(
+        self, place: Sequence[Array], which: Array, in_a_bin: Shape, reach: Shape
+    ) -> tuple[list[Array], list[Array], Array]:
+        """For a place that is counted in tiles, or in pixels."""
+        bin, there = [], []
+        for i, count, step in zip(place, in_a_bin, unravel(which, self.sources), strict=True):
+            bin.append(split_index(i, count)[0] - step)
+            there.append(i - bin[-1] * count)
+        reaches = [(b >= 0) & (i < n) for b, i, n in zip(bin, there, reach, strict=True)]
+        return bin, there, every([which < math.prod(self.sources), *reaches])
 
     @property
     def _bin_edges(self) -> Shape:
