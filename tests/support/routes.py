@@ -73,9 +73,9 @@ def kernel_names(text):
     """Of the kernels in a lowered program, Mosaic's or interpreted."""
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     names = [re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", call)[1] for call in calls]
-    # JAX 0.10 renames a kernel that changes an array in place. Its code or its types tell which.
-    telling = {"global.or": "mark_tiles", "match.any": "rank_samples", "atom.": "plan_bins"}
-    telling |= {"cta.shared": "sort_parts", "x2xi32>": "write_entries", "": "sum_seams"}
+    # JAX 0.10 renames a kernel that changes an array in place. Its instructions tell which.
+    telling = {"ld.shared": "sum_tiles", "match.any": "rank_samples", "atom.": "plan_bins"}
+    telling |= {"ld.global.nc.L2::128B.v4": "join_parts", "": "place_samples"}
     names = [
         name.replace("new_body", next(telling[code] for code in telling if code in call))
         for name, call in zip(names, calls, strict=True)

@@ -17,6 +17,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -85,7 +86,7 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
         item = _Item(
             jnp.where(exists, image, images), group, slab, jnp.where(exists, tile, 0), owner
         )
-        return _Item(*map(functools.partial(jnp.where, number >= 0), item, otherwise))
+        return jax.tree.map(functools.partial(jnp.where, number >= 0), item, otherwise)
 
     def store(ref: Ref, row: Sequence[Array], piece: Piece, where: Array) -> None:
         index = ravel((*row, piece.vector), (*ref.shape[:-1], subwarp.vectors))
