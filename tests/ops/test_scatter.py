@@ -204,7 +204,7 @@ def test_more_blocks_than_run_at_once(route, case, kernels):
         case.check(gradient, spread)
 
 
-@pytest.mark.parametrize("mode", ["bilinear", thorough("nearest")])
+@pytest.mark.parametrize("mode", ["bilinear", thorough("nearest"), thorough("bicubic")])
 def test_an_op_whose_samples_crowd_its_border_gives_the_same_bits_twice(mode, kernels):
     arrays = {"x": normal(0, (2, 30, 40, 3)), "grid": normal(1, (2, 50, 50, 2), scale=9)}
     options = {"mode": mode, "padding_mode": "border"}
