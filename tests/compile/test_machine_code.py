@@ -33,13 +33,13 @@ def test_both_passes_compile(name, card):
 
 def test_every_kernel_in_the_source_is_among_them():
     source = "".join(path.read_text() for path in pathlib.Path(jd.__file__).parent.rglob("*.py"))
-    bodies = set(re.findall(r"def (\w+)\(\s*(?:thread|block): Array,", source))
+    bodies = set(re.findall(r"def (\w+)\(\s*(?:thread|block|number): Array,", source))
     kernels = {
-        name for name in bodies if re.search(rf"run(_blocks|_resident)?\(\s*{name},", source)
+        name for name in bodies if re.search(rf"run(_blocks|_resident|_warps)?\(\s*{name},", source)
     }
     programs = map(PROGRAMS.get, EVERY_KERNEL)
     compiled = set().union(*(program.route_on(CARDS["H100"]) for program in programs))
-    assert kernels - {"numbered", "together"} == compiled
+    assert kernels - {"numbered", "together", "take_turns"} == compiled
 
 
 def test_a_misspelt_instruction_fails(card, capfd):

@@ -83,9 +83,8 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
         owner = memory.load(lists.owners, part, where=number >= 0)
         image, group, bin = unravel(owner, lists.bins.shape[:3])
         tile, exists = tiles.reached_by(bin, reached)
-        item = _Item(
-            jnp.where(exists, image, images), group, slab, jnp.where(exists, tile, 0), owner
-        )
+        image, tile = jnp.where(exists, image, images), jnp.where(exists, tile, 0)
+        item = _Item(image, group, slab, tile, owner)
         return jax.tree.map(functools.partial(jnp.where, number >= 0), item, otherwise)
 
     def store(ref: Ref, row: Sequence[Array], piece: Piece, where: Array) -> None:

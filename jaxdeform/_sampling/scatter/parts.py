@@ -40,10 +40,8 @@ def add_parts(tiles: Tiles, lists: Lists, parts: Array, result: Array, in_flight
             is_due = every([owner >= 0, number < parts.shape[1], *map(within, pixel, level.size)])
 
             def add_source(which: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                (sums, is_first), (other, number, exists) = (
-                    state,
-                    tiles.reaching(level, pixel, which),
-                )
+                sums, is_first = state
+                other, number, exists = tiles.reaching(level, pixel, which)
                 source = lists.bin(masked(owner - bin + other, is_due & exists))
                 first = (source.first_part * parts.shape[1] + number) * row + vector
 
@@ -58,10 +56,8 @@ def add_parts(tiles: Tiles, lists: Lists, parts: Array, result: Array, in_flight
                 sums = loop(warp.iterations(source.parts, in_flight), add, sums)
                 return sums, jnp.where((source.parts > 0) & (other < bin), 0 * number, is_first)
 
-            index = ravel(
-                (image, level.first_pixel + ravel(pixel, level.size), group), result.shape[:3]
-            )
-            index = index * row + vector
+            place = image, level.first_pixel + ravel(pixel, level.size), group, vector
+            index = ravel(place, (*result.shape[:3], row))
             state = registers.widen(memory.load(result, index, width, where=is_due)), 0 * index + 1
             sums, is_first = loop(math.prod(tiles.sources), add_source, state)
             memory.store(result, index, sums, where=is_due & (is_first != 0))
