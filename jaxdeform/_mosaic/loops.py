@@ -27,7 +27,7 @@ def when(condition: Array, body: Callable[[], None]) -> None:
 
 def while_any(condition: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     """`lax.while_loop`, which a warp leaves once `condition` holds in none of its lanes."""
-    return lax.while_loop(lambda s: warp.reduce_max(condition(s).astype("int32")) > 0, body, state)
+    return lax.while_loop(lambda s: warp.anywhere(condition(s)) > 0, body, state)
 
 
 def unrolled(count: int, body: Callable[[Index, T], T], state: T, unroll: int = 1) -> T:

@@ -19,7 +19,9 @@ _HALVINGS = "".join(
     f"shfl.sync.bfly.b32 other, $0, {1 << bit}, 31, 0xffffffff; max.s32 $0, $0, other; "
     for bit in range(WARP.bit_length() - 1)
 )
-_MAX_BY_SHUFFLES = f"{{ .reg .b32 other; mov.b32 $0, $1; {_HALVINGS}}}"
+# The lanes agree already. This tells ptxas so, which then expects a loop not to diverge.
+_FROM_THE_FIRST = "shfl.sync.idx.b32 $0, $0, 0, 31, 0xffffffff;"
+_MAX_BY_SHUFFLES = f"{{ .reg .b32 other; mov.b32 $0, $1; {_HALVINGS}{_FROM_THE_FIRST} }}"
 
 
 def index(warpgroup: Index = 0) -> Array:
@@ -50,24 +52,15 @@ def reduce_max(counts: Array) -> Array:
 
     Each warp gets the maximum of its own lanes, and so leaves the loop as soon as it can.
     """
-    code = (
-        _MAX_BY_SHUFFLES if target.is_before_ampere() else "redux.sync.max.s32 $0, $1, 0xffffffff;"
-    )
+    if target.is_before_ampere():
+        return _reduce(_MAX_BY_SHUFFLES, counts)
+    return _reduce("redux.sync.max.s32 $0, $1, 0xffffffff;", counts)
 
-    @plgpu.inline_mgpu(
-        arg_types=(ptx.thread_layout(counts.shape),),
-        return_type=plgpu.ShapeDtypeStruct((), counts.dtype, layout=ptx.SCALAR),
-    )
-    def reduce(_: Any, counts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        (largest,) = ptx.asm(
-            code,
-            results=[ptx.integer(32)],
-            operands=ptx.elements(counts.registers.item()),
-            side_effects=True,
-        )
-        return mgpu.FragmentedArray.splat(largest, (), is_signed=True)
 
-    return reduce(counts)
+def anywhere(condition: Array) -> Array:
+    """`reduce_max` of a condition, as 0 or 1, in one instruction on every card."""
+    code = "{ .reg .pred any; vote.sync.any.pred any, $1, 0xffffffff; selp.b32 $0, 1, 0, any; }"
+    return _reduce(code, condition)
 
 
 def iterations(counts: Array, step: Index) -> Array:
@@ -114,6 +107,19 @@ def prefix_sum(counts: Array) -> tuple[Array, Array]:
     """The sum over the lanes before this one, and over all of them."""
     sums = running_sum(counts)
     return sums - counts, shuffle(sums, WARP - 1)
+
+
+def _reduce(code: str, values: Array) -> Array:
+    @plgpu.inline_mgpu(
+        arg_types=(ptx.thread_layout(values.shape),),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=ptx.SCALAR),
+    )
+    def reduce(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        operands = ptx.elements(values.registers.item())
+        (result,) = ptx.asm(code, results=[ptx.integer(32)], operands=operands, side_effects=True)
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
+
+    return reduce(values)
 
 
 def _exchange(code: str, value: Array) -> Array:

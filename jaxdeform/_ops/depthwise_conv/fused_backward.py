@@ -139,7 +139,7 @@ def gradients(
                 """Whether no sequence starts after the tap's pixel, up to the output's own."""
                 return tap == halo or word & (2 ** (halo - tap) - 1) << (place + tap + 1) == 0
 
-            masked = warp.reduce_max((word != 0).astype(jnp.int32))
+            masked = warp.anywhere(word != 0)
             # Each `zero` keeps the compiler from lifting what the branches share out of them.
             sums = loop(1 - masked, lambda zero, sums: add_tile(i + zero, sums), sums)
             sums = loop(masked, lambda zero, sums: add_tile(i + zero, sums, counts), sums)

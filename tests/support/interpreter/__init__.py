@@ -62,7 +62,7 @@ _MEANINGS = {
     warp: (
         arithmetic.shuffle,
         arithmetic.shuffle_xor,
-        arithmetic.reduce_max,
+        *(arithmetic.reduce_max, arithmetic.anywhere),
         lockstep.ballot,
         lockstep.match,
         lockstep.running_sum,

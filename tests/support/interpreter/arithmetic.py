@@ -60,6 +60,10 @@ def reduce_max(counts):
     return counts.max()
 
 
+def anywhere(condition):
+    return reduce_max(condition.astype("int32"))
+
+
 def _from_threads(numbers, threads):
     if numbers.ndim == 2:
         return pack([_from_threads(each, threads) for each in unpack(numbers)])

@@ -9,7 +9,6 @@ any does it go over its results again, a number at a time.
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import memory, registers, warp
@@ -24,7 +23,7 @@ from jaxdeform._shapes.indexing import Index, ravel, split_index
 def if_nan(witness: Array, count: int, redo: Callable[[Array, Array], None]) -> None:
     """`redo(i, spoiled)` for each `i` below `count`, in the warps with a `witness` that is NaN."""
     spoiled = witness != witness
-    loop(count * warp.reduce_max(spoiled.astype(jnp.int32)), lambda i, _: redo(i, spoiled), None)
+    loop(count * warp.anywhere(spoiled), lambda i, _: redo(i, spoiled), None)
 
 
 def output(

@@ -111,7 +111,7 @@ def correlate(
 def any_not_finite(fragments: Sequence[Array]) -> Array:
     """1 for a whole warp if the sum is not finite in some even column, and else 0."""
     finite = jnp.abs(registers.unpack(total(fragments))[0]) < jnp.inf
-    return warp.reduce_max((~finite).astype(jnp.int32))
+    return warp.anywhere(~finite)
 
 
 def _by_taps(source: Region, tile: TileShape, bands: Bands, channel: Array, row: Array) -> Octet:
