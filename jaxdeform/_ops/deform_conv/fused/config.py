@@ -93,8 +93,8 @@ def select_backward(tiling: Tiling, pixels: int, device: Device) -> FusedBackwar
     too_wide = in_float32 and features > outer_products.MAX_FLOAT32_COLUMNS
     if too_wide or not tiling.one_group_a_step:
         return None
-    # Beside `mma`'s operands the cleared corners spill, and their loads then wait for each other.
-    tiling = dataclasses.replace(tiling, in_pairs=tiling.in_pairs and device.is_hopper)
+    # The dots widen each corner anyway, and clearing those outside would cost registers.
+    tiling = dataclasses.replace(tiling, in_pairs=False)
 
     # As many as the registers and the shared memory hold. A warp takes as long over a tile however
     # many there are, and one warpgroup alone would leave the multiprocessor waiting.
