@@ -110,11 +110,12 @@ def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
     return ptx.fetch_add("gpu.global", ref, index, amount, where)
 
 
-def load_row(ref: Ref, row: Array, length: int, valid: Array) -> list[Array]:
+def load_row(ref: Ref, row: Array, length: int, valid: Array, prefetch: bool = True) -> list[Array]:
     """The numbers of `ref.reshape(-1, length)[row]` in float32, in as few loads as are aligned."""
     width = vector_width(ref.dtype, length)
     indices = [masked(row * (length // width) + i, valid) for i in range(length // width)]
-    return [n for i in indices for n in registers.unpack(registers.widen(load(ref, i, width)))]
+    vectors = (load(ref, index, width, prefetch=prefetch) for index in indices)
+    return [number for each in vectors for number in registers.unpack(registers.widen(each))]
 
 
 def store_row(ref: Ref, row: Array, numbers: Sequence[Array], valid: Array) -> None:

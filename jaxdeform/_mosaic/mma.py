@@ -14,7 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from jaxdeform._mosaic import ptx, warp
+from jaxdeform._mosaic import ptx, target, warp
 from jaxdeform._mosaic.memory import Ref
 from jaxdeform._mosaic.ptx import placeholders
 
@@ -95,7 +95,7 @@ def transpose(values: Array) -> Array:
 def multiply_vectors(sums: Sequence[Array], a: Array, b: Sequence[Array]) -> list[Array]:
     """`multiply` in 16 bits, for each of the fragments that are the pairs of `sums` and `b`.
 
-    The pairs of `a` are its four fragments.
+    The pairs of `a` are its four fragments. A T4 has it too, in float16, as two instructions.
     """
 
     def emit(*vectors: ir.Value) -> list[ir.Value]:
@@ -103,7 +103,12 @@ def multiply_vectors(sums: Sequence[Array], a: Array, b: Sequence[Array]) -> lis
         left, *right = (ptx.words(each, 32) for each in vectors[2:])
         for n, words in enumerate(zip(*right, strict=True)):
             pair = slice(2 * n, 2 * n + 2)
-            got = _multiply(a.dtype, upper[pair] + lower[pair], [*left, *words])
+            got = upper[pair] + lower[pair]
+            if target.is_before_ampere():
+                for k, word in enumerate(words):
+                    got = _multiply(a.dtype, got, [*left[2 * k : 2 * k + 2], word])
+            else:
+                got = _multiply(a.dtype, got, [*left, *words])
             upper[pair], lower[pair] = got[:2], got[2:]
         return [ptx.to_register(upper), ptx.to_register(lower)]
 

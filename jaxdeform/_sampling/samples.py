@@ -1,6 +1,7 @@
 """One sample, inside a kernel: its coordinates, its corners, and its gradients."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -52,14 +53,15 @@ class Points(NamedTuple):
     def has(self, image: Array, query: Array, group: Array, point: Array) -> Array:
         return (image < self.shape[0]) & (group < self.shape[2]) & (point < self.shape[3])
 
-    def load(self, *place: Array) -> list[Array]:
+    def load(self, *place: Array, prefetch: bool = True) -> list[Array]:
         """Inside a kernel, a sample's coordinates and then any weight."""
         valid = self.has(*place)
         stored: Sequence[Index] = (0, *place[1:]) if self.shared else place
         rows, length = self._rows(stored)
-        numbers = [n for row in rows for n in memory.load_row(self.coordinates, row, length, valid)]
+        load = functools.partial(memory.load_row, valid=valid, prefetch=prefetch)
+        numbers = [number for row in rows for number in load(self.coordinates, row, length)]
         if self.weights is not None:
-            numbers += memory.load_row(self.weights, ravel(stored, self.shape), 1, valid)
+            numbers += load(self.weights, ravel(stored, self.shape), 1)
         return numbers
 
     def store_coordinates(self, place: Sequence[Array], numbers: list[Array], valid: Array) -> None:

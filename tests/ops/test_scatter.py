@@ -92,7 +92,7 @@ class Scatter:
     def compiled(self, route, edges=None, in_a_bin=None, **listing):
         """With what `select` gives, but for any tiles and fields of `Listing` that are named."""
         config = select(*self.task, dataclasses.replace(card_under_test(), forced=route))
-        if route == "products" and not card_under_test().has_mma:
+        if route == "products" and not card_under_test().has_mma and self.dtype != f16:
             pytest.skip("this card has no such tensor cores")
         assert config.name == route
         tiles = Tiles(self.sampler, edges or config.tiles.edges, in_a_bin or config.tiles.in_a_bin)

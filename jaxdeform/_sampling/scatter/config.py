@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from jax.experimental import pallas as pl
 
-from jaxdeform._mosaic import shared_memory
+from jaxdeform._mosaic import shared_memory, warp
 from jaxdeform._mosaic.grid import Residency
+from jaxdeform._mosaic.memory import vector_width
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
@@ -33,6 +35,7 @@ _RANKING_WARPS = 32
 _MOST_SUMS = 2048  # of a warp, in shared memory
 _MOST_TERMS = 32  # of a sample, in a lane's registers
 _FEWEST_SAMPLES = 128  # of a tile. Fewer would be mostly its set-up.
+_SHORTEST_LIST = 3 * WARP  # samples
 _FEW_BINS = 1024  # of a plane, which a warp soon counts its way through
 _MOST_TAG_BITS = 14  # which leave the rest of a word to a sample's rank
 _SHORTEST_PART = 1024  # samples
@@ -45,27 +48,33 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     depth, contiguous = x.shape[-1], layout.contiguous(x.shape[-1])
     row_bytes = depth * x.dtype.itemsize
 
-    def on_tiles(adder: Adder, pixels: range, warpgroups: int) -> Scatter:
+    def on_tiles(adder: Adder, pixels: range, warpgroups: Sequence[int]) -> Scatter:
         tiles = _in_bins(sampler, _edges(sampler, points, adder, pixels, device), points, row_bytes)
         listing = _listing(tiles, depth, points, device)
         alone = Residency(1, device.multiprocessors)
         config = Scatter(tiles, listing, adder, 2 * _IN_FLIGHT, alone)
-        blocks = shared_memory.blocks_that_fit(config.scratch, device.shared_memory, warpgroups)
-        return dataclasses.replace(config, residency=Residency(blocks or 1, alone.multiprocessors))
+        fit = shared_memory.blocks_that_fit(config.scratch, device.shared_memory, max(warpgroups))
+        # A last wave of tiles takes about as long as the others, however few it has.
+        warps = x.shape[0] * x.shape[2] * tiles.count * adder.slabs
+        shares = cdiv(warps, warp.IN_A_WARPGROUP * device.multiprocessors)
+        blocks = min((min(n, fit or 1) for n in warpgroups), key=lambda n: n * cdiv(shares, n))
+        return dataclasses.replace(config, residency=Residency(blocks, alone.multiprocessors))
 
     adder = _in_shared(sampler, depth, contiguous)
     sums = min(_MOST_SUMS, device.shared_memory // (4 * _WARPS_TO_FILL))
     slab = adder.subwarp.lanes * adder.subwarp.width  # a lane holds as much of two rounds' rows
-    in_shared = on_tiles(adder, range(1, sums // slab), 6 if slab <= 8 else 4)
+    in_shared = on_tiles(adder, range(1, sums // slab), (4, 6) if slab <= 8 else (4,))
 
     on_tensor_cores = None
-    if device.has_mma and (products := _products(sampler, x, points, contiguous)):
+    has_products = device.has_mma or x.dtype == "float16"
+    if has_products and (products := _products(sampler, x, points, contiguous)):
         # A register that spills goes to the L2 cache. A lane has 128 of them beside four
         # warpgroups, and 168 beside three. Where samples are few, a tile's set-up counts most.
-        words = products.vectors * products.splits * products.subwarp.width
+        channels = products.vectors * products.subwarp.width  # of a lane
+        words = channels * products.splits
         large = words <= 4 or (words <= 8 and are_sparse(sampler, points))
         pixels = range(STEP, (4 if large else 2) * STEP)
-        on_tensor_cores = on_tiles(products, pixels, 4 if words * pixels.stop <= 256 else 3)
+        on_tensor_cores = on_tiles(products, pixels, [4 if channels * pixels.stop <= 256 else 3])
     return choose(device, (on_tensor_cores, depth >= SIDE), (in_shared, True))
 
 
@@ -83,9 +92,9 @@ def _products(sampler: Sampler, x: Spec, points: Points, contiguous: int) -> Pro
     in_range = dtype == "bfloat16" or points.weights is None or points.weights.dtype == dtype
     if sampler.span > 2 or contiguous % 2 or not in_range:
         return None
-    width = max(min(math.gcd(SIDE, contiguous), pl.next_power_of_2(cdiv(depth, QUAD))), 2)
+    width = max(min(vector_width(x.dtype, contiguous), pl.next_power_of_2(cdiv(depth, QUAD))), 2)
     subwarp = Subwarp(width, depth // width, QUAD)
-    return Products(subwarp, dtype, splits, vectors=1 if subwarp.slabs % 2 or splits > 1 else 2)
+    return Products(subwarp, dtype, splits, vectors=1 if subwarp.slabs % 2 else 2)
 
 
 def _edges(sampler: Sampler, points: Points, adder: Adder, pixels: range, device: Device) -> Shape:
@@ -107,9 +116,12 @@ def _in_bins(sampler: Sampler, edges: Shape, points: Points, row_bytes: int) -> 
     """The smallest bins that can be listed quickly. Their tiles read the fewest entries in vain.
 
     As many warps can rank as all planes have samples in a bin. Long rows make that count for less.
+    A few tiles also share a bin where each has so few samples that its list is mostly set-up.
     """
     tiles, box = Tiles(sampler, edges, (1,) * sampler.rank), edges
-    while tiles.bins > max(_FEW_BINS, points.count // (256 if row_bytes >= 128 else 1024)):
+    most = max(_FEW_BINS, points.count // (256 if row_bytes >= 128 else 1024))
+    well_filled = max(points.shape[1] * points.shape[3] // _SHORTEST_LIST, len(sampler.levels))
+    while tiles.bins > (min(most, well_filled) if math.prod(tiles.in_a_bin) < 4 else most):
         box = _doubled(box, sampler.levels[0])
         larger = Tiles(sampler, edges, tuple(map(cdiv, box, edges)))
         if larger.tag_bits > _MOST_TAG_BITS:

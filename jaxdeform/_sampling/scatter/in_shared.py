@@ -26,6 +26,7 @@ from jaxdeform._shapes.indexing import Index, cdiv, every, pick, ravel, split_in
 @dataclasses.dataclass(frozen=True)
 class InShared(Adder):
     name = "shared-memory"
+    loads_ahead = True
 
     unrolled_axes: int  # the last ones, whose corners are all in registers at once
     pieces_in_flight: int
@@ -68,17 +69,14 @@ class InShared(Adder):
         fields = -1, 2, 2 * WARP
         word = ravel((cell, leads.astype(jnp.int32), follower), fields)
 
-        def add_next(lane: Index, rows: list[Array]) -> list[Array]:
+        for lane, row in enumerate(rows):
             its_word, fractions = subwarp.broadcast((word, samples.fractions), lane)
             weight = samples.weight
             weight = subwarp.broadcast(weight, lane) if isinstance(weight, Array) else weight
             cell, leads, follower = unravel(its_word, fields)
             low = [i - halo for i in unravel(cell, sizes)]
             follower = (follower & -subwarp.lanes) + subwarp.lane()
-            self._add_corners(task, rows[0], low, fractions, weight, leads != 0, follower)
-            return [*rows[1:], rows[0]]
-
-        unrolled(subwarp.lanes, add_next, rows)
+            self._add_corners(task, row, low, fractions, weight, leads != 0, follower)
 
     def _add_corners(
         self,

@@ -95,7 +95,7 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
         (lists, *_), (out, parts), item = inputs, outputs, of_a_tile(jnp.maximum(number, 0))
         is_extra, (part, reached, _) = number < 0, unravel(~number, (-1, *a_part))
         if parts is not None:
-            any_extra = warp.reduce_max(is_extra.astype(jnp.int32))
+            any_extra = warp.anywhere(is_extra)
             item = loop(any_extra, lambda _, item: of_a_part(~number, lists, item), item)
         tile, is_due = tiles.numbered(item.tile), item.image < images
 
@@ -157,9 +157,11 @@ def _add_up(
     image, group = jnp.minimum(item.image, points.shape[0] - 1), item.group
     origin = tiles.origin(tile.place)
 
+    # Nothing is prefetched. The rest of a cache line is for other tiles, which may come much later.
     def load(row: Array, vector: Array) -> Array:
         index = row + layout.offset(points, vector, subwarp.width)
-        return memory.load(rows, index, subwarp.width, where=every([row >= 0, subwarp.has(vector)]))
+        where = every([row >= 0, subwarp.has(vector)])
+        return memory.load(rows, index, subwarp.width, where=where, prefetch=False)
 
     def in_rounds(
         load_rows: Callable[[Array], Any], add: Callable[[Round, Any, Any], Any], sums: Any
@@ -167,7 +169,8 @@ def _add_up(
         def load_round(number: Array, exists: Array) -> Any:
             query, point = split_index(number, points.shape[3])
             row = layout.row(Place(points.shape, image, query, group, point, exists), subwarp.width)
-            return query, point, points.load(image, query, group, point), row, load_rows(row)
+            numbers = points.load(image, query, group, point, prefetch=False)
+            return query, point, numbers, row, load_rows(row)
 
         def add_round(loaded: Any, sums: Any) -> Any:
             query, point, numbers, row, values = loaded
@@ -177,8 +180,7 @@ def _add_up(
             fractions = [axis.fraction for axis in axes]
             return add(Round(row >= 0, row, low, fractions, sample.weight), values, sums)
 
-        return queue.in_rounds(
-            config.listing, lists.entries, ranges, queues, load_round, add_round, sums
-        )
+        rounds = queue.Rounds(load_round, add_round, adder.loads_ahead)
+        return queue.in_rounds(config.listing, lists.entries, ranges, queues, rounds, sums)
 
     adder.add_up(Task(tiles, item.slab, shared, in_rounds, load, write))

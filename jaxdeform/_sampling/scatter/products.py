@@ -38,6 +38,7 @@ class Products(Adder):
     """A quad is its subwarp. A tile's pixels are a multiple of `STEP`."""
 
     name = "products"
+    loads_ahead = False
 
     dtype: str  # of the factors
     splits: int  # how many of those stand for one number
@@ -55,7 +56,7 @@ class Products(Adder):
         def attempt(state: tuple[Sums, Array]) -> tuple[Sums, Array]:
             """It leaves 1 if another attempt is due, and more if none is."""
             number = state[1]
-            carefully = warp.reduce_max(number & 1)
+            carefully = warp.anywhere(number == 1)
             load, add = (functools.partial(f, task, carefully) for f in (self._load, self._add))
             sums = task.in_rounds(load, add, zeros)
             everything = total(registers.unpack(total(itertools.chain(*sums))))

@@ -29,25 +29,22 @@ class Ranges(NamedTuple):
     tag: Array  # the bits that an entry must have
 
 
+class Rounds(NamedTuple):
+    """A round is `add(load(a lane's sample or else 0, whether it has one), sums)`."""
+
+    load: Callable[[Array, Array], Any]
+    add: Callable[[Any, Any], Any]
+    ahead: bool  # whether the next round loads before this one adds
+
+
 def array(listing: Listing) -> Any:
     """The type of a block's queues. Each has room for a vector a lane, and what was left over."""
     return shared_memory.array(warp.IN_A_WARPGROUP * WARP * (listing.width + 1), jnp.int32)
 
 
 def in_rounds(
-    listing: Listing,
-    entries: Ref,
-    ranges: Ranges,
-    queues: Ref,
-    load: Callable[[Array, Array], Any],
-    add: Callable[[Any, T], T],
-    sums: T,
+    listing: Listing, entries: Ref, ranges: Ranges, queues: Ref, rounds: Rounds, sums: T
 ) -> T:
-    """Calls `add(load(a lane's sample, whether it has one), sums)`. A lane with none gets sample 0.
-
-    It calls `load` a round ahead, so that one round's work hides the wait for the next. Within a
-    round, ptxas would put some of the loads off until the others had arrived.
-    """
     bottom, lane = warp.index() * (queues.shape[0] // warp.IN_A_WARPGROUP), warp.lane()
     before, vectors = warp.prefix_sum(ranges.length)
 
@@ -72,14 +69,16 @@ def in_rounds(
         queued += added
         left = jnp.where((i + 1) * WARP < vectors, queued & (WARP - 1), 0)
 
-        def load_round(j: Index) -> Any:
+        def load(j: Index) -> Any:
             index = left + j * WARP + lane
-            return load(shared_memory.load(queues, bottom + index, index < queued), index < queued)
+            exists = index < queued
+            return rounds.load(shared_memory.load(queues, bottom + index, exists), exists)
 
-        def add_round(j: Array, state: tuple[Any, T]) -> tuple[Any, T]:
-            return load_round(j + 1), add(*state)
-
-        _, sums = loop(warp.iterations(queued - left, WARP), add_round, (load_round(0), sums))
+        count = warp.iterations(queued - left, WARP)
+        if rounds.ahead:
+            _, sums = loop(count, lambda j, both: (load(j + 1), rounds.add(*both)), (load(0), sums))
+        else:
+            sums = loop(count, lambda j, sums: rounds.add(load(j), sums), sums)
         warp.sync()
         return following, left, sums
 
