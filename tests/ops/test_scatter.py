@@ -149,6 +149,39 @@ def test_hostile_offsets_and_cotangents(route, dtype, kernels):
     assert_close(*(np.where(np.isfinite(a), a, 0) for a in (got, want)), LIMITS[case.dtype])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "extremes"), [(f16, (1e-6, 6e4)), thorough(f32, (1e-20, 3.4e38))]
+)
+def test_products_take_a_weight_of_any_size(dtype, extremes, kernels):
+    """Each image has one extreme, and the last an infinite weight."""
+    case = Scatter((6, 7), 2, dtype=dtype, images=3, groups=1)
+    offsets, weights, cotangent = case.arrays()
+    for image, (weight, scale) in enumerate(zip(extremes, (1e3, 1e-3), strict=True)):
+        weights[image] = weight * np.linspace(0.5, 1, 2 * 42).reshape(42, 1, 2)
+        cotangent[image] *= scale
+    offsets[2, 16], weights[2, 16, 0, 0] = 0.25, np.inf
+    got = wide(case.compiled("products")(offsets, weights, cotangent))
+    want = case.want(offsets, weights, cotangent)
+    for image in range(2):
+        assert_close(got[image], want[image], LIMITS[dtype])
+    assert np.isinf(want).sum() == 4 * 8
+    assert_array_equal(*(np.where(np.isfinite(a), 0, a) for a in (got, want)))
+
+
+@needs_gpu
+def test_a_long_list_keeps_float32s_accuracy_on_tensor_cores(kernels):
+    """One warp adds 50,000 positive terms to each of four pixels."""
+    case = Scatter((25, 40), 50, images=1, groups=1)
+    offsets, weights, cotangent = case.arrays("one cell")
+    arrays = offsets, abs(weights), abs(cotangent)
+    assert_close(case.compiled("products", part=2**13)(*arrays), case.want(*arrays), LIMITS[f32])
+
+
+def test_many_samples_on_a_small_image_are_shared_among_warps():
+    case = Scatter((4, 4), taps=2**16, images=1, groups=1)
+    assert select(*case.task, L4).listing.most_parts >= 4 * L4.multiprocessors
+
+
 @hypothesis.settings(max_examples=16 if ON_GPU else 4)
 @hypothesis.given(
     image=st.sampled_from([(17, 14), (700,), (9, 12, 11), (1, 70), (41, 2), (5, 6), (2, 3, 40)]),

@@ -70,11 +70,10 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     if has_products and (products := _products(sampler, x, points, contiguous)):
         # A register that spills goes to the L2 cache. A lane has 128 of them beside four
         # warpgroups, and 168 beside three. Where samples are few, a tile's set-up counts most.
-        channels = products.vectors * products.subwarp.width  # of a lane
-        words = channels * products.splits
+        words = products.vectors * products.splits * products.subwarp.width
         large = words <= 4 or (words <= 8 and are_sparse(sampler, points))
         pixels = range(STEP, (4 if large else 2) * STEP)
-        on_tensor_cores = on_tiles(products, pixels, [4 if channels * pixels.stop <= 256 else 3])
+        on_tensor_cores = on_tiles(products, pixels, [4 if words * pixels.stop <= 256 else 3])
     return choose(device, (on_tensor_cores, depth >= SIDE), (in_shared, True))
 
 
@@ -86,7 +85,7 @@ def _in_shared(sampler: Sampler, depth: int, contiguous: int) -> InShared:
 
 
 def _products(sampler: Sampler, x: Spec, points: Points, contiguous: int) -> Products | None:
-    """Coefficients are rounded to 16 bits, and float16 would lose a wider weight's range."""
+    """Coefficients are rounded to 16 bits, and float16 has no room for a wider weight's range."""
     depth, splits = x.shape[-1], x.dtype.itemsize // 2
     dtype = "bfloat16" if splits > 1 else x.dtype.name
     in_range = dtype == "bfloat16" or points.weights is None or points.weights.dtype == dtype
@@ -102,10 +101,10 @@ def _edges(sampler: Sampler, points: Points, adder: Adder, pixels: range, device
     images, queries, groups, taps = points.shape
     edges: Shape = (pl.next_power_of_2(max(sampler.span - 1, 1)),) * sampler.rank
     while True:
-        larger = _doubled(edges, sampler.levels[0])
+        larger = _doubled(edges, _extent(sampler))
         count = Tiles(sampler, larger, (1,) * sampler.rank).count
         fills = images * groups * count * adder.slabs >= _WARPS_TO_FILL * device.multiprocessors
-        covers = all(edge >= size for edge, size in zip(edges, sampler.levels[0], strict=True))
+        covers = all(edge >= size for edge, size in zip(edges, _extent(sampler), strict=True))
         pays = (fills or queries * taps <= _FEWEST_SAMPLES * count) and not covers
         if math.prod(edges) >= pixels.start and not (pays and math.prod(larger) <= pixels.stop):
             return edges
@@ -122,12 +121,16 @@ def _in_bins(sampler: Sampler, edges: Shape, points: Points, row_bytes: int) -> 
     most = max(_FEW_BINS, points.count // (256 if row_bytes >= 128 else 1024))
     well_filled = max(points.shape[1] * points.shape[3] // _SHORTEST_LIST, len(sampler.levels))
     while tiles.bins > (min(most, well_filled) if math.prod(tiles.in_a_bin) < 4 else most):
-        box = _doubled(box, sampler.levels[0])
+        box = _doubled(box, _extent(sampler))
         larger = Tiles(sampler, edges, tuple(map(cdiv, box, edges)))
         if larger.tag_bits > _MOST_TAG_BITS:
             break
         tiles = larger
     return tiles
+
+
+def _extent(sampler: Sampler) -> Shape:
+    return tuple(map(max, zip(*sampler.levels, strict=True)))
 
 
 def _doubled(box: Shape, image: Shape) -> Shape:
@@ -138,12 +141,14 @@ def _doubled(box: Shape, image: Shape) -> Shape:
 
 def _listing(tiles: Tiles, depth: int, points: Points, device: Device) -> Listing:
     samples, step = points.shape[1] * points.shape[3], _IN_FLIGHT * WARP
-    # No chunk has more counters than samples.
+    # A chunk has a counter for each bin, so it has at least as many samples, if the plane does.
     chunk = max(points.count // (_RANKING_WARPS * device.multiprocessors), tiles.bins)
     chunk = even_size(samples, cdiv(min(chunk, 2**31 >> tiles.tag_bits), step) * step)
-    # A part's sums go through memory. So a usual bin has one part, and the sums take at most ten
-    # bytes a sample, and one more for every eight channels.
+    # A part's sums go through memory. So a usual bin has one part, if there are enough bins, and
+    # the sums take at most ten bytes a sample, and one more for every eight channels.
     usual = samples // (tiles.bins * len(tiles.sampler.levels))
+    share = points.count // (_WARPS_TO_FILL * device.multiprocessors)
+    usual = min(usual, share * math.prod(tiles.in_a_bin))
     roomy = 4 * math.prod(tiles.reach) * depth // (10 + depth // 8)
     part = cdiv(max(_SHORTEST_PART, 2 * usual, roomy), _ENTRIES_A_LANE * WARP) * WARP
     return Listing(

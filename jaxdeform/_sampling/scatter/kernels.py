@@ -73,7 +73,7 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
 
     def of_a_tile(number: Array) -> _Item:
         image, tile, group, slab = unravel(number, (-1, tiles.count, groups, slabs))
-        if len(tiles.sampler.levels) > 1:  # the coarse ones have the most samples, and go first
+        if len(tiles.sampler.levels) > 1:  # last to first, since coarse tiles take the longest
             tile, image, group, slab = unravel(number, (-1, images, groups, slabs))
             image = jnp.where(tile < tiles.count, image, images)
         return _Item(image, group, slab, jnp.maximum(tiles.count - 1 - tile, 0), 0 * number - 1)

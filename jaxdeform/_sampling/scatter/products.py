@@ -6,15 +6,17 @@ zeros. The rows go straight from global memory into registers, where the sums ar
 A float32 number is split into two bfloat16 ones, its high and low bits, and takes three products.
 
 The matrix's zeros would spread a NaN or an infinity over the tile. So a tile whose sums are not
-finite is added up again, one sample at a time.
+finite is added up again, one sample at a time. That also mends a factor that overflowed 16 bits.
 """
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,7 +27,7 @@ from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
 from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.tiles import Tiles
-from jaxdeform._shapes.indexing import cdiv, every, ravel, total, unravel, within
+from jaxdeform._shapes.indexing import cdiv, every, pick, ravel, total, unravel, within
 
 QUAD = WARP // SIDE  # the lanes that share a row of a fragment
 STEP = 2 * SIDE  # the pixels of one instruction, and its samples
@@ -71,7 +73,7 @@ class Products(Adder):
         sums, _ = while_any(lambda state: state[1] < 2, attempt, (zeros, 0 * warp.lane()))
         task.write(
             [
-                Piece(pixel, vector, values)
+                Piece(pixel, vector, values * (1 / self._gain))
                 for vector, each in zip(self._vectors(task), sums, strict=True)
                 for pixel, values in zip(_pixels(task), each, strict=True)
             ]
@@ -85,9 +87,11 @@ class Products(Adder):
 
     def _add(self, task: Task, carefully: Array, samples: Round, rows: Rows, sums: Sums) -> Sums:
         tiles, size = task.tiles, task.tiles.pixels * WARP
+        samples = samples._replace(weight=samples.weight * self._gain)
         corners = [list(map(jnp.add, samples.low, corner)) for corner in tiles.sampler.corners]
-        entries = self._entries(task, [ravel(c, tiles.edges) for c in corners], warp.lane())
-        inside = [every([samples.valid, *map(within, c, tiles.edges)]) for c in corners]
+        entries = self._entries(task, [ravel(corner, tiles.edges) for corner in corners])
+        wanted = samples.valid & (carefully == 0)
+        inside = [every([wanted, *map(within, corner, tiles.edges)]) for corner in corners]
 
         def set_entries(numbers: Sequence[Sequence[Array]]) -> None:
             for entry, halves, where in zip(entries, numbers, inside, strict=True):
@@ -109,36 +113,42 @@ class Products(Adder):
     def _multiply(self, task: Task, rows: Rows, sums: Sums) -> Sums:
         steps, sums = task.tiles.pixels // STEP, list(map(list, sums))
         index, always = self._own_vector(task), registers.always()
-        for k in range(WARP // STEP):
-            right = [[self._split(row) for row in each[2 * k : 2 * k + 2]] for each in rows]
-            right = [[list(map(mma.transpose, halves)) for halves in each] for each in right]
-            for m, half in itertools.product(range(steps), range(self.splits)):
+        rights = [[list(map(mma.transpose, self._split(row))) for row in each] for each in rows]
+        # Tensor cores round their sums toward zero, which over many rounds would show in float32.
+        apart, zeros = self.splits > 1, [registers.zeros(self.subwarp.width)] * 2
+        for m in range(steps):
+            pixels = slice(2 * m, 2 * m + 2)
+            results = [zeros if apart else each[pixels] for each in sums]
+            for k, half in itertools.product(range(WARP // STEP), range(self.splits)):
                 offset = ((half * 2 + k) * steps + m) * WARP
                 left = shared_memory.load(task.shared, index, always, offset, SIDE)
-                for each, pair in zip(sums, right, strict=True):
-                    for b in list(zip(*pair, strict=True))[: self.splits - half]:  # not low by low
-                        each[2 * m : 2 * m + 2] = mma.multiply_vectors(
-                            each[2 * m : 2 * m + 2], left, b
-                        )
+                for v, right in enumerate(rights):
+                    halves = list(zip(*right[2 * k : 2 * k + 2], strict=True))
+                    for b in halves[: self.splits - half]:  # not low by low
+                        results[v] = mma.multiply_vectors(results[v], left, b)
+            for each, result in zip(sums, results, strict=True):
+                each[pixels] = map(jnp.add, each[pixels], result) if apart else result
         return sums
 
     def _add_one(self, task: Task, samples: Round, lane: Array, sums: Sums) -> Sums:
-        """One lane's sample, to its own pixels alone."""
-        tiles, sums = task.tiles, list(map(list, sums))
-        start, *low = (warp.shuffle(number, lane) for number in (samples.row, *samples.low))
+        """One lane's sample, to its own pixels alone, and in float32."""
+        tiles, span, sums = task.tiles, task.tiles.sampler.span, list(map(list, sums))
+        numbers = samples.row, samples.low, samples.fractions, samples.weight + registers.zeros()
+        start, low, fractions, weight = jax.tree.map(lambda n: warp.shuffle(n, lane), numbers)
         rows = [registers.widen(task.load(start, vector)) for vector in self._vectors(task)]
-        pixels = _pixels(task)
-        for i, (pixel, entry) in enumerate(
-            zip(pixels, self._entries(task, pixels, lane), strict=True)
-        ):
-            steps = map(jnp.subtract, unravel(pixel, tiles.edges), low)
-            reads = every([start >= 0, *(within(step, tiles.sampler.span) for step in steps)])
-            offsets = (half * tiles.pixels * WARP for half in range(self.splits))
-            halves = (shared_memory.load(task.shared, entry, reads, at) for at in offsets)
-            factor = total(map(registers.widen, halves))
+        weights = list(map(tiles.sampler.interpolation.weights, fractions))
+        for i, pixel in enumerate(_pixels(task)):
+            steps = list(map(jnp.subtract, unravel(pixel, tiles.edges), low))
+            reads = every([start >= 0, *(within(step, span) for step in steps)])
+            factor = math.prod(map(pick, steps, [range(span)] * len(steps), weights), start=weight)
             for each, row in zip(sums, rows, strict=True):
                 each[i] = registers.where(reads, each[i] + registers.scale(row, factor), each[i])
         return sums
+
+    @property
+    def _gain(self) -> float:
+        """What coefficients are scaled by, so that a small weight's do not underflow."""
+        return 1024 if self.dtype == "float16" else 1
 
     def _split(self, values: Array) -> list[Array]:
         high = values.astype(self.dtype)
@@ -157,9 +167,9 @@ class Products(Adder):
         """This lane's, of the first operand."""
         return (self._first(task) >> 3) + warp.lane()
 
-    def _entries(self, task: Task, pixels: Sequence[Array], sample: Array) -> list[Array]:
-        """They are in such an order that a lane loads an instruction's operand as one vector."""
-        step, fragment, quad_lane, odd = unravel(sample, (-1, 2, QUAD, 2))
+    def _entries(self, task: Task, pixels: Sequence[Array]) -> list[Array]:
+        """Of this lane's sample. In this order, a lane loads an operand as one vector."""
+        step, fragment, quad_lane, odd = unravel(warp.lane(), (-1, 2, QUAD, 2))
         shape = -1, task.tiles.pixels // 2, QUAD, 2, 2, 2
         first = self._first(task) + ravel((step, 0, quad_lane, fragment, 0, odd), shape)
         return [first + (pixel >> 1) * WARP + (pixel & 1) * 2 for pixel in pixels]

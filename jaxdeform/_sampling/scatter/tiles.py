@@ -2,7 +2,7 @@
 
 A sample is listed once, in the bin of the first pixel that it reads. Its other pixels may be in the
 next tile along each axis, and so in the next bin. Its tag says which tiles it touches: along each
-axis, it has a bit for each of the bin's tiles, and one more for the tile after those.
+axis, it has a bit for each of the bin's tiles, and one for any next tile that they reach.
 """
 
 import dataclasses
