@@ -54,16 +54,14 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
         alone = Residency(1, device.multiprocessors)
         config = Scatter(tiles, listing, adder, 2 * _IN_FLIGHT, alone)
         fit = shared_memory.blocks_that_fit(config.scratch, device.shared_memory, max(warpgroups))
-        # A last wave of tiles takes about as long as the others, however few it has.
         warps = x.shape[0] * x.shape[2] * tiles.count * adder.slabs
-        shares = cdiv(warps, warp.IN_A_WARPGROUP * device.multiprocessors)
-        blocks = min((min(n, fit or 1) for n in warpgroups), key=lambda n: n * cdiv(shares, n))
+        blocks = _fullest_waves([min(count, fit or 1) for count in warpgroups], warps, device)
         return dataclasses.replace(config, residency=Residency(blocks, alone.multiprocessors))
 
     adder = _in_shared(sampler, depth, contiguous)
     sums = min(_MOST_SUMS, device.shared_memory // (4 * _WARPS_TO_FILL))
     slab = adder.subwarp.lanes * adder.subwarp.width  # a lane holds as much of two rounds' rows
-    in_shared = on_tiles(adder, range(1, sums // slab), (4, 6) if slab <= 8 else (4,))
+    in_shared = on_tiles(adder, range(1, sums // slab), [4, 6] if slab <= 8 else [4])
 
     on_tensor_cores = None
     has_products = device.has_mma or x.dtype == "float16"
@@ -75,6 +73,12 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
         pixels = range(STEP, (4 if large else 2) * STEP)
         on_tensor_cores = on_tiles(products, pixels, [4 if words * pixels.stop <= 256 else 3])
     return choose(device, (on_tensor_cores, depth >= SIDE), (in_shared, True))
+
+
+def _fullest_waves(warpgroups: Sequence[int], warps: int, device: Device) -> int:
+    """How many are to share a multiprocessor. A last wave takes as long however thin it is."""
+    each = cdiv(warps, warp.IN_A_WARPGROUP * device.multiprocessors)
+    return min(warpgroups, key=lambda count: count * cdiv(each, count))
 
 
 def _in_shared(sampler: Sampler, depth: int, contiguous: int) -> InShared:
