@@ -39,6 +39,8 @@ _SHORTEST_LIST = 3 * WARP  # samples
 _FEW_BINS = 1024  # of a plane, which a warp soon counts its way through
 _MOST_TAG_BITS = 14  # which leave the rest of a word to a sample's rank
 _SHORTEST_PART = 1024  # samples
+_BYTES_A_POINT = 16  # its coordinates, its weight and its entry
+_CACHED_BYTES = 2**25
 _IN_FLIGHT = 4
 _ENTRIES_A_LANE = 8
 
@@ -47,12 +49,13 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
     """For an `(images, pixels, groups, depth)` image, whose samples' rows are in `layout`."""
     depth, contiguous = x.shape[-1], layout.contiguous(x.shape[-1])
     row_bytes = depth * x.dtype.itemsize
+    abreast = _planes_abreast(sampler, points, row_bytes)
 
     def on_tiles(adder: Adder, pixels: range, warpgroups: Sequence[int]) -> Scatter:
         tiles = _in_bins(sampler, _edges(sampler, points, adder, pixels, device), points, row_bytes)
         listing = _listing(tiles, depth, points, device)
         alone = Residency(1, device.multiprocessors)
-        config = Scatter(tiles, listing, adder, 2 * _IN_FLIGHT, alone)
+        config = Scatter(tiles, listing, adder, abreast, 2 * _IN_FLIGHT, alone)
         fit = shared_memory.blocks_that_fit(config.scratch, device.shared_memory, max(warpgroups))
         warps = x.shape[0] * x.shape[2] * tiles.count * adder.slabs
         blocks = _fullest_waves([min(count, fit or 1) for count in warpgroups], warps, device)
@@ -73,6 +76,18 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
         pixels = range(STEP, (4 if large else 2) * STEP)
         on_tensor_cores = on_tiles(products, pixels, [4 if words * pixels.stop <= 256 else 3])
     return choose(device, (on_tensor_cores, depth >= SIDE), (in_shared, True))
+
+
+def _planes_abreast(sampler: Sampler, points: Points, row_bytes: int) -> int:
+    """Each level reads a plane's rows and points again, so they should stay in the L2 cache.
+
+    With more planes abreast, fewer of the long coarse tiles are left until last.
+    """
+    images, queries, groups, taps = points.shape
+    if len(sampler.levels) == 1:
+        return groups
+    plane_bytes = queries * (row_bytes + taps * _BYTES_A_POINT)
+    return even_size(images * groups, max(_CACHED_BYTES // plane_bytes, 1))
 
 
 def _fullest_waves(warpgroups: Sequence[int], warps: int, device: Device) -> int:

@@ -34,7 +34,7 @@ from jaxdeform._sampling.scatter.lists import Listing, Lists, list_samples
 from jaxdeform._sampling.scatter.parts import add_parts
 from jaxdeform._sampling.scatter.queue import Ranges
 from jaxdeform._sampling.scatter.tiles import Tile, Tiles
-from jaxdeform._shapes.indexing import every, ravel, split_index, unravel
+from jaxdeform._shapes.indexing import cdiv, every, ravel, split_index, unravel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Scatter(Route):
     tiles: Tiles
     listing: Listing
     adder: Adder
+    planes_abreast: int  # of a pyramid, whose tiles are added up side by side
     parts_in_flight: int
     residency: grid.Residency
 
@@ -69,13 +70,14 @@ class _Item(NamedTuple):
 def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: Array) -> Array:
     tiles, subwarp, length = config.tiles, config.adder.subwarp, config.listing.part
     (images, _, groups, depth), slabs = like.shape, config.adder.slabs
-    a_part = math.prod(tiles.reached), slabs
+    a_part, abreast = (math.prod(tiles.reached), slabs), config.planes_abreast
 
     def of_a_tile(number: Array) -> _Item:
         image, tile, group, slab = unravel(number, (-1, tiles.count, groups, slabs))
-        if len(tiles.sampler.levels) > 1:  # last to first, since coarse tiles take the longest
-            tile, image, group, slab = unravel(number, (-1, images, groups, slabs))
-            image = jnp.where(tile < tiles.count, image, images)
+        if len(tiles.sampler.levels) > 1:
+            batch, tile, plane, slab = unravel(number, (-1, tiles.count, abreast, slabs))
+            image, group = split_index(batch * abreast + plane, groups)
+        # From the last tile to the first, since those of coarse levels take the longest.
         return _Item(image, group, slab, jnp.maximum(tiles.count - 1 - tile, 0), 0 * number - 1)
 
     def of_a_part(number: Array, lists: Lists, otherwise: _Item) -> _Item:
@@ -131,7 +133,7 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
         sum_tiles,
         ((lists, points, rows),),
         (like, sums),
-        items=images * tiles.count * groups * slabs,
+        items=cdiv(images * groups, abreast) * abreast * tiles.count * slabs,
         counter=counter,
         scratch=config.scratch,
         residency=config.residency,

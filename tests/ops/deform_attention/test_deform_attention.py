@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdeform as jd
+from jaxdeform._runtime.op import Kernels
 from tests.support import reference
 from tests.support.harness import (
     ON_GPU,
@@ -32,6 +33,7 @@ from tests.support.routes import (
     SUMS,
     forcing,
     on,
+    selected,
     to_image,
 )
 
@@ -106,6 +108,14 @@ def test_levels_with_few_samples_a_tile_and_with_many(route, kernels):
     case = Attention(((33, 30), (9, 7), (2, 3)), (1, 2, 5), queries=270, heads=1, depth=24)
     function = case.function(forcing(route))
     check(function, xla_oracle(function), case.arrays(), route=SUMS | IN_PARTS)
+
+
+def test_a_last_batch_of_planes_may_be_short(kernels, device):
+    case = Attention(LEVELS, 2, queries=30, heads=5, depth=8)
+    config = selected(case.function(None), case.arrays(), device)
+    scatter = dataclasses.replace(config.scatter, planes_abreast=3)
+    function = case.function(Kernels(device, config=dataclasses.replace(config, scatter=scatter)))
+    check(function, case.oracle(), case.arrays())
 
 
 @hypothesis.settings(max_examples=6 if ON_GPU else 2)
