@@ -69,9 +69,9 @@ def test_without_a_gpu_it_says_why():
 
 
 @needs_gpu
-@pytest.mark.parametrize("eighth", range(8))
-def test_the_other_routes_pass_it(eighth, kernels, device):
+@pytest.mark.parametrize("sixth", range(6))
+def test_the_other_routes_pass_it(sixth, kernels, device):
     """The conformance tests have the ops' own examples."""
-    checks = [check for check in _self_check.checks(device) if check.kernels.route][eighth::8]
+    checks = [check for check in _self_check.checks(device) if check.kernels.route][sixth::6]
     errors = {str(check): check.error() / _self_check.LIMITS[check.dtype] for check in checks}
     assert errors and all(error <= 1 for error in errors.values()), errors

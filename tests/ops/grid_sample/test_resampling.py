@@ -333,7 +333,7 @@ def test_affine_grid_refuses_torch_s_size_and_a_square_matrix():
     ("shape", "dtype", "options"),
     [
         ((3, 200, 201, 3), f32, {"mode": "bicubic", "fill_value": 1}),
-        ((2, 45, 81, 40), bf16, {"mode": "bicubic", "padding_mode": "reflection"}),
+        ((1, 90, 81, 40), bf16, {"mode": "bicubic", "padding_mode": "reflection"}),
         ((1, 40, 41, 43, 1), f16, {"mode": "bicubic", "padding_mode": "wrap"}),
     ],
 )
