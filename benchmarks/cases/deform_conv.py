@@ -19,6 +19,7 @@ from benchmarks.harness.contenders import (
     with_torch_positions,
 )
 from benchmarks.harness.measure import OpCase
+from benchmarks.harness.records import ORDINARY
 from benchmarks.harness.torch_runtime import channels_first
 
 
@@ -42,7 +43,7 @@ class Case(OpCase):
         if self.with_deformops and installed("deformops"):
             others["deformops"] = Torch(self.deformops, self.for_deformops, channels_first=False)
         if dtype != "float32":
-            others["ordinary convolution"] = Jax("limit", self.ordinary)
+            others[ORDINARY] = Jax("limit", self.ordinary)
         return Problem(functools.partial(self.inputs, dtype), op, others)
 
     def inputs(self, dtype: str) -> Arrays:

@@ -11,6 +11,7 @@ Role = Literal["ours", "peer", "limit"]
 OURS = "jaxdeform"  # the default call
 OUR_KERNELS = "our kernels"  # beside it, where that takes XLA
 OUR_XLA = "our XLA"
+ORDINARY = "ordinary convolution"  # the limit of a deformable one
 WHOLE_BATCH = "jaxdeform, whole batch"  # on a CPU, where only its scratch is found
 
 

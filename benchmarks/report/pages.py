@@ -8,7 +8,7 @@ import sys
 from benchmarks.cases import catalog
 from benchmarks.cases.catalog import DTYPES, tasks_of
 from benchmarks.harness import records
-from benchmarks.harness.records import OUR_KERNELS, Records
+from benchmarks.harness.records import ORDINARY, OUR_KERNELS, Records
 from benchmarks.report import chart, published, tables
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -57,12 +57,13 @@ def _tables(figures: Records) -> dict[str, str]:
     return {
         "setting": tables.settings(figures),
         "headline": tables.headline(figures, _IN_README),
+        "over ordinary": tables.over_ordinary(figures, catalog.CONVOLUTIONS[0]),
         "groups": tables.groups(figures, catalog.HEADLINE),
         "steps": tables.steps(figures),
         "steps in full": tables.steps_in_full(figures),
         "losses": tables.losses(figures, contested),
         "failures": tables.failures(figures),
-        "deform_conv": tables.cases(figures, catalog.CONVOLUTIONS, "ordinary convolution"),
+        "deform_conv": tables.cases(figures, catalog.CONVOLUTIONS, ORDINARY),
         "sampling": tables.cases(figures, catalog.SAMPLING),
         "resampling": tables.cases(figures, catalog.RESAMPLING),
         "detection": tables.by_wall_clock(figures, tasks_of(catalog.DETECTION, ["float32"])),

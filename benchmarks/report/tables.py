@@ -1,11 +1,13 @@
 """Turns records into Markdown tables. A pair is forward / forward + backward."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from operator import truediv
 
 from benchmarks.cases import catalog
 from benchmarks.cases.catalog import DTYPES, Group
 from benchmarks.harness.records import (
+    ORDINARY,
     OUR_KERNELS,
     OUR_XLA,
     OURS,
@@ -34,6 +36,19 @@ def headline(records: Records, shown: Iterable[Group]) -> str:
         mean = speedups.mean(records, group.tasks("bfloat16"))
         rows.append([str(group), *([f"{ratio:.2f}x" for ratio in mean] if mean else [ABSENT] * 2)])
     return _markdown(rows)
+
+
+def over_ordinary(records: Records, group: Group) -> str:
+    """What a deformable convolution costs in training, as a multiple of an ordinary one's time."""
+    found = [records[task].results if task in records else {} for task in group.tasks("bfloat16")]
+    if not all(ORDINARY in results for results in found):
+        return f"The cost over an ordinary convolution is {ABSENT}."
+    ratios = [results[OURS].device_us[-1] / results[ORDINARY].device_us[-1] for results in found]
+    mean = statistics.geometric_mean(ratios)
+    return (
+        f"In training, `deform_conv` takes {mean:.1f} times as long as an ordinary convolution.\n"
+        f"Across those layers, that ranges from {min(ratios):.1f} to {max(ratios):.1f} times."
+    )
 
 
 def groups(records: Records, shown: Iterable[Group]) -> str:

@@ -138,6 +138,15 @@ def test_one_op_is_measured_again_without_the_others(machine):
     assert "commit abc" in page() and "commit newer" in page()
 
 
+def test_the_readme_has_the_cost_over_an_ordinary_convolution(machine):
+    for case in catalog.CONVOLUTIONS[0].cases:
+        ordinary = Result("limit", [1, 20 if case == "edvr" else 5], [2, 10])
+        machine.more[case] = {"ordinary convolution": ordinary}
+    run("--all --op deform_conv --write")
+    readme = page("README.md")
+    assert "takes 3.4 times as long" in readme and "from 1.0 to 4.0 times" in readme
+
+
 def test_a_mean_needs_all_of_its_cases(machine):
     run("--all --case batch2-c4 --write")
     assert "| `deform_conv`, batch 2 | not measured | not measured |" in page()
