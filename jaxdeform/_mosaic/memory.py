@@ -106,8 +106,19 @@ def atomic_add(ref: Ref, index: Array, amount: Array, where: Array) -> None:
 
 
 def fetch_add(ref: Ref, index: Array, amount: Array, where: Array) -> Array:
-    """ref.ravel()[index] += amount, in the threads `where`, each of which gets what was there."""
-    return ptx.fetch_add("gpu.global", ref, index, amount, where)
+    """ref.ravel()[index] += amount, in int32. Threads `where` get what was there, and others 0."""
+
+    def emit(ref: ir.Value, index: ir.Value, amount: ir.Value, where: ir.Value) -> ir.Value:
+        (access,) = ptx.Access.all(ref, index, 0, amount.type)
+        before = ptx.asm(
+            "mov.b32 $0, 0; @$3 atom.relaxed.gpu.global.add.s32 $0, [$1], $2;",
+            results=[ptx.integer(32)],
+            operands=[access.address, *ptx.elements(amount), *ptx.elements(where)],
+            side_effects=True,
+        )
+        return ptx.to_register(before)
+
+    return ptx.per_thread(emit, (ptx.Output(ref), index, amount, where), amount.dtype)
 
 
 def load_row(ref: Ref, row: Array, length: int, valid: Array, prefetch: bool = True) -> list[Array]:

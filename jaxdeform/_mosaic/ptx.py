@@ -122,23 +122,6 @@ def run(code: str, *operands: ir.Value) -> None:
     asm(code, operands=operands, side_effects=True)
 
 
-def fetch_add(space: str, ref: Any, index: Any, amount: Any, where: Any) -> Any:
-    """An atomic addition of int32s in global or shared memory. Other threads get zero."""
-
-    def emit(ref: ir.Value, index: ir.Value, amount: ir.Value, where: ir.Value) -> ir.Value:
-        (access,) = Access.all(ref, index, 0, amount.type)
-        address = shared_address(access.address) if "shared" in space else access.address
-        before = asm(
-            f"mov.b32 $0, 0; @$3 atom.relaxed.{space}.add.s32 $0, [$1], $2;",
-            results=[integer(32)],
-            operands=[address, *elements(amount), *elements(where)],
-            side_effects=True,
-        )
-        return to_register(before)
-
-    return per_thread(emit, (Output(ref), index, amount, where), amount.dtype)
-
-
 def shared_address(pointer: ir.Value) -> ir.Value:
     return llvm.ptrtoint(integer(32), pointer)
 
