@@ -28,6 +28,12 @@ CASES = {
     "rcnn-c3": Routes(deform_conv.LARGE_BATCHES["rcnn-c3"], ("fused", "columns")),
     "detr-encoder": Routes(sampling.ATTENTION["detr-encoder"], ("products", "shared-memory")),
     "edvr": Routes(deform_conv.LARGE_BATCHES["edvr"], ("products", "shared-memory")),
+    # A small decoder, a spatial transformer's many crops, and features that are warped at full HD.
+    "detr-decoder": Routes(
+        sampling.Attention(2, sampling.PYRAMID, 300), ("products", "shared-memory")
+    ),
+    "crops": Routes(sampling.Warp((32768, 7, 7, 64)), ("products", "shared-memory")),
+    "full-hd": Routes(sampling.Warp((1, 1080, 1920, 64)), ("products", "shared-memory")),
     "rgba": Routes(sampling.Warp((16, 512, 512, 4)), ("shared-memory", "products")),
     "convnext-s1": Routes(
         depthwise_conv.WINDOWS_TO_7["convnext-s1"], ("tensor-cores", "registers")
