@@ -26,10 +26,10 @@ def even_size(whole: int, most: int) -> int:
 def split_index(index: Array, size: Index) -> tuple[Array, Array]:
     """`divmod` of an index that is not negative. Unsigned, it needs the fewest instructions."""
     if isinstance(size, int) and size.bit_count() == 1:
-        shift = jnp.asarray(size.bit_length() - 1, index.dtype)
-        return lax.shift_right_logical(index, shift), index & size - 1
-    unsigned = jnp.dtype(f"u{index.dtype.itemsize}")
-    quotient = lax.div(index.astype(unsigned), jnp.asarray(size, unsigned)).astype(index.dtype)
+        quotient = lax.shift_right_logical(index, jnp.asarray(size.bit_length() - 1, index.dtype))
+    else:
+        unsigned = jnp.dtype(f"u{index.dtype.itemsize}")
+        quotient = lax.div(index.astype(unsigned), jnp.asarray(size, unsigned)).astype(index.dtype)
     return quotient, index - quotient * size
 
 

@@ -19,7 +19,7 @@ _MOST_TAPS = 64
 # Two axes at once multiply their taps. That pays up to these loads for each number of the larger
 # image, and while a thread's registers hold its column's taps.
 _MOST_LOADS, _MOST_COLUMN_TAPS = 6, 8
-_STRIP_ROWS = 16  # which share the work of finding a column
+_STRIP_ROWS = 32  # which share the work of finding a column
 _WORDS_IN_FLIGHT = 32  # of a thread's loads. More would cost warps, by their registers.
 
 

@@ -43,8 +43,7 @@ def scale(config: Strips, x: Array, taps: Sequence[Taps], dtype: DTypeLike) -> A
     threads = images, cdiv(height, config.rows), length, vectors
 
     def scale_strips(thread: Array, x: Ref, tables: Sequence[Ref], out: Ref) -> None:
-        # LLVM would otherwise merge these shifts into every index, which takes more registers.
-        image, strip, column, vector = map(lax.optimization_barrier, unravel(thread, threads))
+        image, strip, column, vector = unravel(thread, threads)
         across = [_tap(tables[1], column * column_taps + k) for k in range(column_taps)]
 
         def line(row: Array, wanted: Array) -> Array:
