@@ -159,20 +159,27 @@ def _doubled(box: Shape, image: Shape) -> Shape:
 
 
 def _listing(tiles: Tiles, depth: int, points: Points, device: Device) -> Listing:
-    samples, step = points.shape[1] * points.shape[3], _IN_FLIGHT * WARP
+    (_, queries, _, taps), levels = points.shape, len(tiles.sampler.levels)
+    run, uneven = divmod(taps, levels)
+    by_level = 1 < levels <= 2 * _IN_FLIGHT and not uneven and WARP % run == 0
+    run, in_flight = (run, levels) if by_level else (WARP, _IN_FLIGHT)
+    samples, step = queries * taps, in_flight * WARP
     # A chunk has a counter for each bin, so it has at least as many samples, if the plane does.
-    chunk = max(points.count // (_RANKING_WARPS * device.multiprocessors), tiles.bins)
+    # Beside short rows those are much of the memory, so it has more, while enough warps are left.
+    chunk = points.count // (_RANKING_WARPS * device.multiprocessors)
+    chunk = max(chunk, tiles.bins, min(2 * tiles.bins, 4 * chunk) if depth < 64 else 0)
     chunk = even_size(samples, cdiv(min(chunk, 2**31 >> tiles.tag_bits), step) * step)
     # A part's sums go through memory. So a usual bin has one part, if there are enough bins, and
-    # the sums take at most ten bytes a sample, and one more for every eight channels.
-    usual = samples // (tiles.bins * len(tiles.sampler.levels))
+    # the sums take at most four bytes a sample, and one more for every eight channels.
+    usual = samples // (tiles.bins * levels)
     share = points.count // (_WARPS_TO_FILL * device.multiprocessors)
     usual = min(usual, share * math.prod(tiles.in_a_bin))
-    roomy = 4 * math.prod(tiles.reach) * depth // (10 + depth // 8)
+    roomy = 4 * math.prod(tiles.reach) * depth // (4 + depth // 8)
     part = cdiv(max(_SHORTEST_PART, 2 * usual, roomy), _ENTRIES_A_LANE * WARP) * WARP
     return Listing(
         cdiv(chunk, step) * step,
-        samples_in_flight=_IN_FLIGHT,
+        samples_in_flight=in_flight,
+        run=run,
         warpgroups=SHORT_KERNEL_WARPGROUPS,
         tag_bits=tiles.tag_bits,
         words=1 if samples << tiles.tag_bits < 2**31 else 2,

@@ -42,7 +42,7 @@ class Scatter(Route):
     tiles: Tiles
     listing: Listing
     adder: Adder
-    planes_abreast: int  # of a pyramid, whose tiles are added up side by side
+    planes_abreast: int  # whose tiles are added up side by side
     parts_in_flight: int
     residency: grid.Residency
 
@@ -73,10 +73,8 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
     a_part, abreast = (math.prod(tiles.reached), slabs), config.planes_abreast
 
     def of_a_tile(number: Array) -> _Item:
-        image, tile, group, slab = unravel(number, (-1, tiles.count, groups, slabs))
-        if len(tiles.sampler.levels) > 1:
-            batch, tile, plane, slab = unravel(number, (-1, tiles.count, abreast, slabs))
-            image, group = split_index(batch * abreast + plane, groups)
+        batch, tile, plane, slab = unravel(number, (-1, tiles.count, abreast, slabs))
+        image, group = split_index(batch * abreast + plane, groups)
         # From the last tile to the first, since those of coarse levels take the longest.
         return _Item(image, group, slab, jnp.maximum(tiles.count - 1 - tile, 0), 0 * number - 1)
 

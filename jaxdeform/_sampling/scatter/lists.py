@@ -1,4 +1,4 @@
-"""Lists the samples of each bin, in the order of their numbers.
+"""Lists the samples of each bin, always in the same order.
 
     points  (images, queries, groups, points), each with coordinates and a weight
     result  `Lists`
@@ -32,8 +32,9 @@ _COUNTS = 4  # in a vector
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    chunk: int  # samples, which are a multiple of 32 times the next
+    chunk: int  # samples, which are a multiple of `step`
     samples_in_flight: int
+    run: int  # the samples in a row that neighbouring lanes take, which divides 32
     warpgroups: int
     tag_bits: int
     words: int  # of an entry: two, if a sample's number and its tag do not fit in one
@@ -45,6 +46,22 @@ class Listing:
     def most_parts(self) -> int:
         """The extra ones that a plane can have."""
         return (self.samples - 1) // (self.part * self.width)
+
+    @property
+    def step(self) -> int:
+        """The samples that a warp has in flight."""
+        return self.samples_in_flight * WARP
+
+    def dealt(self, thread: Array) -> Array:
+        """A thread's sample. A step's runs are dealt out in turn to its sets of 32 threads.
+
+        In a pyramid, each set so gets the samples of one level, which fall into few bins.
+        """
+        if self.run == WARP:
+            return thread
+        sets, runs = self.samples_in_flight, WARP // self.run
+        step, its_set, run, within = unravel(thread, (-1, sets, runs, self.run))
+        return ravel((step, run, its_set, within), (-1, runs, sets, self.run))
 
     def encode(self, number: Array, tag: Array) -> Array:
         return registers.pack([number << self.tag_bits | tag] if self.words == 1 else [number, tag])
@@ -96,9 +113,10 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
     def place_samples(
         thread: Array, own_bins: Ref, ranks: Ref, counts: Ref, bins: Ref, out: Ref
     ) -> None:
-        image, group, number = unravel(thread, (-1, groups, samples))
+        sample = config.dealt(thread)
+        image, group, number = unravel(sample, (-1, groups, samples))
         bin, ranked = (
-            memory.load(ref, thread, where=image < images).astype(jnp.int32)
+            memory.load(ref, sample, where=image < images).astype(jnp.int32)
             for ref in (own_bins, ranks)
         )
         rank, tag = split_index(ranked, 1 << config.tag_bits)
@@ -112,7 +130,7 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
         place_samples,
         (own_bins, ranks, counts, lists.bins),
         lists.entries,
-        threads=points.count,
+        threads=cdiv(points.count, config.step) * config.step,
         warpgroups=config.warpgroups,
         items_per_thread=config.samples_in_flight,
     )
@@ -122,7 +140,7 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
 def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
     """Each sample's bin; its rank among its chunk's samples there, and its tag; and the counts."""
     images, queries, groups, taps = points.shape
-    samples, step = queries * taps, config.samples_in_flight * WARP
+    samples = queries * taps
     chunks = cdiv(samples, config.chunk)
 
     def rank_samples(thread: Array, points: Points, out: tuple[Ref, Ref, Ref]) -> None:
@@ -130,7 +148,8 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
         image, chunk, group, lane = unravel(thread, (-1, chunks, groups, WARP))
 
         def numbers(i: Index) -> list[Array]:
-            return [chunk * config.chunk + i * step + j + lane for j in range(0, step, WARP)]
+            first = chunk * config.chunk + i * config.step + config.dealt(lane)
+            return [first + j * config.run for j in range(config.samples_in_flight)]
 
         def place(number: Array) -> tuple[Array, ...]:
             query, point = split_index(number, taps)
@@ -160,7 +179,7 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
                 memory.store(ranks, index, rank << config.tag_bits | tag)
             return following
 
-        unrolled(config.chunk // step, rank_next, prefetch(0))
+        unrolled(config.chunk // config.step, rank_next, prefetch(0))
 
     keys = [_numbers(points.count, n) for n in (tiles.bins + 1, config.chunk << config.tag_bits)]
     inputs, out = (points._replace(weights=None),), (*keys, jnp.zeros(table, jnp.int32))

@@ -23,6 +23,7 @@ from tests.support.harness import (
     needs_gpu,
     normal,
     off_the_grid,
+    thorough,
     torch_oracle,
     with_gradients,
     xla_oracle,
@@ -105,9 +106,20 @@ def test_matches_the_loop(case, implementation):
 
 @pytest.mark.parametrize("route", ["products", "shared-memory"])
 def test_levels_with_few_samples_a_tile_and_with_many(route, kernels):
-    case = Attention(((33, 30), (9, 7), (2, 3)), (1, 2, 5), queries=270, heads=1, depth=24)
+    case = Attention(((33, 30), (9, 7), (2, 3)), (1, 2, 5), queries=530, heads=1, depth=24)
     function = case.function(forcing(route))
     check(function, xla_oracle(function), case.arrays(), route=SUMS | IN_PARTS)
+
+
+@pytest.mark.parametrize(
+    "levels, points, run", [(3, 4, 4), thorough(2, 1, 1), thorough(5, 8, 8), thorough(4, 3, 32)]
+)
+def test_samples_that_are_listed_level_by_level(levels, points, run, kernels):
+    """A plane has several steps of samples, and ends in the middle of one."""
+    case = Attention(PYRAMID[-levels:], points, queries=75, heads=3)
+    function, arrays = case.function(kernels), case.arrays()
+    assert selected(function, arrays).scatter.listing.run == run
+    check(function, xla_oracle(function), arrays, route=SUMS | to_image(function, arrays))
 
 
 def test_a_last_batch_of_planes_may_be_short(kernels, device):
