@@ -126,6 +126,8 @@ def give_torch_our_noise(monkeypatch, seed):
 
 @pytest.mark.parametrize("objects", [TINY.objects, (0, 0, 0)], ids=["objects", "none"])
 def test_the_loss_and_its_gradients(objects, tmp_path, monkeypatch):
+    if any(objects):  # before this version, its last layer also matched the noised copies
+        pytest.importorskip("transformers", minversion="5.18")
     case = dataclasses.replace(TINY, objects=objects)
     original = case.in_transformers()
     model, gradients = port(original, tmp_path / "weights"), copy.deepcopy(original)
@@ -160,7 +162,7 @@ def test_the_benchmark_runs_both_sides(monkeypatch):
     results = detector.InFlax(TINY).measure(run) | detector.InTransformers(TINY).measure(run)
     assert {name: result.failure for name, result in results.items() if result.failure} == {}
     assert [result.wall_us for result in results.values()] == [[8]] * 4
-    assert results[OURS].error == 0
+    assert results[OURS].error < 1e-5  # on a GPU, two runs of XLA differ in their last bits
 
 
 @pytest.mark.parametrize("setting", [{"normalize_before": True}, {"model_type": "rt_detr"}])
