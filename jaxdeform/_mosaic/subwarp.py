@@ -1,7 +1,7 @@
 """A few neighbouring lanes of a warp, which move a row of channels as one coalesced access."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdeform._mosaic import memory, registers, warp
+from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref, masked
 from jaxdeform._mosaic.ptx import VECTOR_BYTES, WARPGROUP
 from jaxdeform._shapes.indexing import Index, cdiv, total, unravel
 
 T = TypeVar("T")
+Factors = tuple[Array, Sequence[Array]]  # a slab of a float32 row, and of those to multiply it by
 
 CACHE_LINE_LANES = 128 // VECTOR_BYTES  # the lanes whose vectors fill a cache line
 
@@ -71,31 +73,47 @@ class Subwarp:
             return values
         return jax.tree.map(lambda value: warp.shuffle(value, lane, self.lanes), values)
 
-    def all_reduce(self, number: Array) -> Array:
-        """The sum over the lanes, in every lane."""
-        for bit in range(self.lanes.bit_length() - 1):
+    def all_reduce(self, number: Array, stride: int = 1) -> Array:
+        """The sum over the lanes, or over every `stride`-th of them, in each of those."""
+        for bit in range(stride.bit_length() - 1, self.lanes.bit_length() - 1):
             number += warp.shuffle_xor(number, 1 << bit)
         return number
 
-    def reduce_scatter(self, numbers: Sequence[Array]) -> list[Array]:
-        """Each number's sum over the lanes. They get an equal part of the sums each, in order."""
-        bit = self.lanes
+    def reduce_scatter(self, numbers: Sequence[Array], parts: int | None = None) -> list[Array]:
+        """Each number's sum over the lanes. They get an equal part of the sums each, in order.
+
+        With fewer `parts` than lanes, the parts repeat along the lanes.
+        """
+        bit = parts = parts or self.lanes
         while bit := bit // 2:
             upper, half = self.lane() & bit != 0, len(numbers) // 2
             numbers = [
                 jnp.where(upper, b, a) + warp.shuffle_xor(jnp.where(upper, a, b), bit)
                 for a, b in zip(numbers[:half], numbers[half:], strict=True)
             ]
-        return list(numbers)
+        return [self.all_reduce(number, parts) for number in numbers]
 
     def add_dots(
-        self, lane: Index, dots: Sequence[Array], row: Array, others: Sequence[Array]
+        self, lanes: int, load: Callable[[Index], Factors], dots: list[Array], in_flight: int
     ) -> list[Array]:
-        """Adds, in one lane, the dot products of a slab of a float32 row with some others."""
-        products = (registers.unpack(row * registers.widen(other)) for other in others)
-        sums = [self.all_reduce(total(terms)) for terms in products]
-        mine = self.lane() == lane
-        return [jnp.where(mine, dot + s, dot) for dot, s in zip(dots, sums, strict=True)]
+        """Adds, in each of the first `lanes`, the dot products of what `load(lane)` gives.
+
+        Shuffles compete with loads for the L1 cache. So the dots of the lanes `in_flight`, a power
+        of two, are summed together, which takes about as many shuffles as those of one lane.
+        """
+
+        def add(first: Index, count: int, dots: list[Array]) -> list[Array]:
+            terms = [
+                total(registers.unpack(row * registers.widen(other)))
+                for row, others in [load(first + i) for i in range(count)]
+                for other in others
+            ]
+            mine, sums = self.lane() & -count == first, self.reduce_scatter(terms, count)
+            return [jnp.where(mine, dot + s, dot) for dot, s in zip(dots, sums, strict=True)]
+
+        whole, rest = divmod(lanes, in_flight)
+        dots = unrolled(whole, lambda i, dots: add(i * in_flight, in_flight, dots), dots)
+        return unrolled(rest, lambda i, dots: add(whole * in_flight + i, 1, dots), dots)
 
     def has(self, vector: Array) -> Array | bool:
         """Whether a lane's `vector` is before the row's end."""

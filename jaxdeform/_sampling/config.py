@@ -20,8 +20,6 @@ from jaxdeform._shapes.indexing import cdiv
 _SAMPLES_IN_FLIGHT = 2
 # With 16 to 128 queries a block, four rows of them make a patch that is about square.
 _PATCH_HEIGHT = 4
-# Under this many samples a cell, as in a decoder or under a stride, few share a cache line.
-_DENSE = 4
 # For kernels so short that starting their blocks would otherwise limit them.
 SHORT_KERNEL_WARPGROUPS = 4
 
@@ -44,12 +42,10 @@ def gather(sampler: Sampler, x: Spec, points: Points, layout: Layout) -> Gather:
 
 
 def weighted_sum(sampler: Sampler, x: Spec, points: Points) -> WeightedSum:
-    # Sparse samples miss the caches, so their gradients have longer waits to overlap.
-    gradients = _SAMPLES_IN_FLIGHT if are_sparse(sampler, points) else 1
     subwarp = row_subwarp(x, Sums(x.shape[-1]))
     # Neighbouring windows overlap, so a block takes a patch. Nothing says where other queries lie.
     query_grid = sampler.window.output if isinstance(sampler, WindowSampler) else points.shape[1:2]
-    return WeightedSum(subwarp, query_grid, _PATCH_HEIGHT, _SAMPLES_IN_FLIGHT, gradients)
+    return WeightedSum(subwarp, query_grid, _PATCH_HEIGHT, _SAMPLES_IN_FLIGHT)
 
 
 def row_subwarp(x: Spec, layout: Layout) -> Subwarp:
@@ -58,8 +54,3 @@ def row_subwarp(x: Spec, layout: Layout) -> Subwarp:
     # A few channels, such as RGB, go to one lane even if they take several accesses.
     few = contiguous * x.dtype.itemsize <= VECTOR_BYTES
     return Subwarp.covering(x.shape[-1], contiguous if few else vector_width(x.dtype, contiguous))
-
-
-def are_sparse(sampler: Sampler, points: Points) -> bool:
-    _, queries, _, taps = points.shape
-    return queries * taps < _DENSE * sampler.cells

@@ -21,7 +21,7 @@ from jax import Array
 from jaxdeform._mosaic import grid, registers
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref
-from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._mosaic.subwarp import Factors, Subwarp
 from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.layouts import Columns
 from jaxdeform._sampling.sampler import Sampler
@@ -92,16 +92,16 @@ def point_gradients(
             vector = subwarp.vector(slab)
             offset = layout.offset(points, vector, subwarp.width)
 
-            def add_sample(lane: Index, dots: list[Array]) -> list[Array]:
+            def load(lane: Index) -> Factors:
                 corners, coefficients, row = subwarp.broadcast(own, lane)
                 incoming = registers.widen(subwarp.load(cotangent, row + offset, vector))
                 values = load_corners(x, subwarp, corners, vector)
                 if coefficients is not None:
                     subwarp.store(columns, row + offset, vector, blend(values, coefficients))
                 ones = [registers.zeros(subwarp.width) + 1] if fills else []
-                return subwarp.add_dots(lane, dots, incoming, values + ones)
+                return incoming, values + ones
 
-            return unrolled(config.owners, add_sample, dots, config.samples_in_flight)
+            return subwarp.add_dots(config.owners, load, dots, config.samples_in_flight)
 
         dots = [registers.zeros()] * (len(sampler.corners) + fills)
         sample.store_gradients(gradients, unrolled(subwarp.slabs, add_slab, dots))

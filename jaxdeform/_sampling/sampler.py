@@ -209,10 +209,6 @@ class Sampler(abc.ABC):
         )
         return Stencil(axes, self.interpolation, live, first, fold)
 
-    def coefficients(self, fractions: Sequence[Array], scale: Any) -> list[Array]:
-        """`Stencil.coefficients`, from the fractions alone."""
-        return _products(scale, [self.interpolation.weights(t) for t in fractions])
-
     @property
     def _first_pixels(self) -> list[int]:
         return starts([math.prod(level) for level in self.levels])

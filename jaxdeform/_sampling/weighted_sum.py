@@ -19,7 +19,7 @@ from jax import Array
 from jaxdeform._mosaic import grid, registers
 from jaxdeform._mosaic.loops import unrolled
 from jaxdeform._mosaic.memory import Ref, masked
-from jaxdeform._mosaic.subwarp import Subwarp
+from jaxdeform._mosaic.subwarp import Factors, Subwarp
 from jaxdeform._runtime.routes import Route
 from jaxdeform._sampling.patches import Patches
 from jaxdeform._sampling.sampler import Sampler
@@ -37,7 +37,6 @@ class WeightedSum(Route):
     query_grid: Shape  # how an image's queries lie, so that a block can take neighbours
     patch_height: int
     samples_in_flight: int
-    gradients_in_flight: int
 
 
 def sums(config: WeightedSum, sampler: Sampler, x: Array, points: Points) -> Array:
@@ -87,11 +86,10 @@ def point_gradients(
                 vector = subwarp.vector(slab)
                 incoming = registers.widen(subwarp.load(cotangent, row + vector, vector))
 
-                def add_sample(lane: Index, dots: list[Array]) -> list[Array]:
-                    values = load_corners(x, subwarp, subwarp.broadcast(own, lane), vector)
-                    return subwarp.add_dots(lane, dots, incoming, values)
+                def load(lane: Index) -> Factors:
+                    return incoming, load_corners(x, subwarp, subwarp.broadcast(own, lane), vector)
 
-                return unrolled(lanes, add_sample, dots, config.gradients_in_flight)
+                return subwarp.add_dots(lanes, load, dots, config.samples_in_flight)
 
             dots = unrolled(subwarp.slabs, add_slab, [registers.zeros()] * len(own))
             sample.store_gradients(out, dots)

@@ -89,15 +89,18 @@ class Scatter:
             np.add.at(result, (image[inside], flat, group[inside]), rows)
         return result
 
-    def compiled(self, route, edges=None, in_a_bin=None, **listing):
-        """With what `select` gives, but for any tiles and fields of `Listing` that are named."""
+    def compiled(self, route, edges=None, in_a_bin=None, loads_ahead=None, **listing):
+        """With what `select` gives, but for any fields of the tiles, adder and listing named."""
         config = select(*self.task, dataclasses.replace(card_under_test(), forced=route))
         if route == "products" and not card_under_test().has_mma and self.dtype != f16:
             pytest.skip("this card has no such tensor cores")
         assert config.name == route
         tiles = Tiles(self.sampler, edges or config.tiles.edges, in_a_bin or config.tiles.in_a_bin)
         listing = dataclasses.replace(config.listing, tag_bits=tiles.tag_bits, **listing)
-        config = dataclasses.replace(config, tiles=tiles, listing=listing)
+        adder = dataclasses.replace(
+            config.adder, loads_ahead=loads_ahead or config.adder.loads_ahead
+        )
+        config = dataclasses.replace(config, tiles=tiles, listing=listing, adder=adder)
 
         def gradient(offsets, weights, cotangent):
             return scatter(config, self.x, Points(offsets, weights), self.layout, cotangent)
@@ -200,7 +203,14 @@ def test_any_geometry(image, taps, depth, dtype, spread, kernels):
     ("route", "case", "changes"),
     [
         ("shared-memory", Scatter((9, 20, 21), 1, 1, images=1, groups=1), {"edges": (4, 8, 8)}),
-        ("products", Scatter((12, 21), 2, 64, bf16, images=1), {"edges": (4, 8), "words": 2}),
+        (
+            "products",
+            Scatter((12, 21), 2, 64, bf16, images=1),
+            {"edges": (4, 8), "words": 2, "ranks_have_bins": False, "loads_ahead": True},
+        ),
+        thorough("products", Scatter((1, 70), 3, 8, f16), {"edges": (1, 32), "loads_ahead": True}),
+        thorough("products", Scatter((40, 1), 3, 8, f16), {"edges": (16, 1)}),
+        thorough("products", Scatter((3, 1, 20), 2, 8, f32), {"edges": (2, 1, 8)}),
         thorough("shared-memory", Scatter((9, 10, 11), 2, 3, groups=3), {"in_a_bin": (2, 1, 4)}),
         thorough("shared-memory", Scatter((2000,), 3, 5, f16), {"edges": (64,), "in_a_bin": (4,)}),
         thorough("shared-memory", Scatter((1, 2), 30, 40, bf16, images=3, groups=1), {"part": 8}),
@@ -262,5 +272,6 @@ def test_entries_fit_their_integers_and_counters_are_fewer_than_samples(
     config = select(*case.task, card)
     listing, bins = config.listing, config.tiles.bins
     assert listing.words == 2 or samples << listing.tag_bits <= 2**31
-    assert listing.chunk << listing.tag_bits <= 2**31
+    keys = listing.chunk * (bins + 1 if listing.ranks_have_bins else 1)
+    assert keys << listing.tag_bits <= 2**31
     assert math.ceil(samples / listing.chunk) * bins <= 2 * samples + bins

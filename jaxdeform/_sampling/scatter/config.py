@@ -15,7 +15,7 @@ from jaxdeform._mosaic.subwarp import CACHE_LINE_LANES, Subwarp
 from jaxdeform._runtime.device import Device
 from jaxdeform._runtime.op import Spec
 from jaxdeform._runtime.routes import choose
-from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS, are_sparse
+from jaxdeform._sampling.config import SHORT_KERNEL_WARPGROUPS
 from jaxdeform._sampling.layouts import Layout
 from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.samples import Points
@@ -40,7 +40,8 @@ _FEW_BINS = 1024  # of a plane, which a warp soon counts its way through
 _MOST_TAG_BITS = 14  # which leave the rest of a word to a sample's rank
 _SHORTEST_PART = 1024  # samples
 _BYTES_A_POINT = 16  # its coordinates, its weight and its entry
-_CACHED_BYTES = 2**25
+_CACHED_BYTES = 2**24
+_DENSE = 4  # samples a cell. A decoder has fewer, and so has a convolution with a stride.
 _IN_FLIGHT = 4
 _ENTRIES_A_LANE = 8
 
@@ -68,13 +69,17 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
 
     on_tensor_cores = None
     has_products = device.has_mma or x.dtype == "float16"
-    if has_products and (products := _products(sampler, x, points, contiguous)):
+    dense = points.shape[1] * points.shape[3] >= _DENSE * sampler.cells
+    # The levels of a large pyramid push each other's rows out of the L2 cache.
+    misses = dense and len(sampler.levels) > 1 and abreast < x.shape[0] * x.shape[2]
+    if has_products and (products := _products(sampler, x, points, contiguous, misses)):
         # A register that spills goes to the L2 cache. A lane has 128 of them beside four
         # warpgroups, and 168 beside three. Where samples are few, a tile's set-up counts most.
         words = products.vectors * products.splits * products.subwarp.width
-        large = words <= 4 or (words <= 8 and are_sparse(sampler, points))
+        large = words <= 4 or (words <= 8 and not dense)
         pixels = range(STEP, (4 if large else 2) * STEP)
-        on_tensor_cores = on_tiles(products, pixels, [4 if words * pixels.stop <= 256 else 3])
+        few_registers = words * pixels.stop <= 256 and not products.loads_ahead
+        on_tensor_cores = on_tiles(products, pixels, [4 if few_registers else 3])
     return choose(device, (on_tensor_cores, depth >= SIDE), (in_shared, True))
 
 
@@ -100,10 +105,13 @@ def _in_shared(sampler: Sampler, depth: int, contiguous: int) -> InShared:
     width = max(n for n in (1, 2, 3, 4) if contiguous % n == 0)
     lanes = min(pl.next_power_of_2(depth // width), CACHE_LINE_LANES)
     axes = max(n for n in range(1, sampler.rank + 1) if sampler.span**n * width <= _MOST_TERMS)
-    return InShared(Subwarp(width, depth // width, lanes), axes, pieces_in_flight=_IN_FLIGHT)
+    subwarp = Subwarp(width, depth // width, lanes)
+    return InShared(subwarp, loads_ahead=True, unrolled_axes=axes, pieces_in_flight=_IN_FLIGHT)
 
 
-def _products(sampler: Sampler, x: Spec, points: Points, contiguous: int) -> Products | None:
+def _products(
+    sampler: Sampler, x: Spec, points: Points, contiguous: int, loads_ahead: bool
+) -> Products | None:
     """Coefficients are rounded to 16 bits, and float16 has no room for a wider weight's range."""
     depth, splits = x.shape[-1], x.dtype.itemsize // 2
     dtype = "bfloat16" if splits > 1 else x.dtype.name
@@ -112,7 +120,7 @@ def _products(sampler: Sampler, x: Spec, points: Points, contiguous: int) -> Pro
         return None
     width = max(min(vector_width(x.dtype, contiguous), pl.next_power_of_2(cdiv(depth, QUAD))), 2)
     subwarp = Subwarp(width, depth // width, QUAD)
-    return Products(subwarp, dtype, splits, vectors=1 if subwarp.slabs % 2 else 2)
+    return Products(subwarp, loads_ahead, dtype, splits, vectors=1 if subwarp.slabs % 2 else 2)
 
 
 def _edges(sampler: Sampler, points: Points, adder: Adder, pixels: range, device: Device) -> Shape:
@@ -169,19 +177,21 @@ def _listing(tiles: Tiles, depth: int, points: Points, device: Device) -> Listin
     chunk = points.count // (_RANKING_WARPS * device.multiprocessors)
     chunk = max(chunk, tiles.bins, min(2 * tiles.bins, 4 * chunk) if depth < 64 else 0)
     chunk = even_size(samples, cdiv(min(chunk, 2**31 >> tiles.tag_bits), step) * step)
+    chunk = cdiv(chunk, step) * step
     # A part's sums go through memory. So a usual bin has one part, if there are enough bins, and
-    # the sums take at most four bytes a sample, and one more for every eight channels.
+    # the sums take at most four bytes a sample, and one more for every eight channels past 16.
     usual = samples // (tiles.bins * levels)
     share = points.count // (_WARPS_TO_FILL * device.multiprocessors)
     usual = min(usual, share * math.prod(tiles.in_a_bin))
-    roomy = 4 * math.prod(tiles.reach) * depth // (4 + depth // 8)
+    roomy = 4 * math.prod(tiles.reach) * depth // max(4, 2 + depth // 8)
     part = cdiv(max(_SHORTEST_PART, 2 * usual, roomy), _ENTRIES_A_LANE * WARP) * WARP
     return Listing(
-        cdiv(chunk, step) * step,
+        chunk,
         samples_in_flight=in_flight,
         run=run,
         warpgroups=SHORT_KERNEL_WARPGROUPS,
         tag_bits=tiles.tag_bits,
+        ranks_have_bins=(tiles.bins + 1) * chunk << tiles.tag_bits <= 2**31,
         words=1 if samples << tiles.tag_bits < 2**31 else 2,
         width=_ENTRIES_A_LANE,
         part=part,

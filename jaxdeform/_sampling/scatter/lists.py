@@ -11,6 +11,7 @@ adds up its chunks' counts. In `place_samples` a thread owns a sample, and write
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Listing:
     run: int  # the samples in a row that neighbouring lanes take, which divides 32
     warpgroups: int
     tag_bits: int
+    ranks_have_bins: bool  # whether a sample's bin fits in one word with its rank and its tag
     words: int  # of an entry: two, if a sample's number and its tag do not fit in one
     width: int  # the entries in a vector. A list is filled up to whole vectors, with no tags.
     part: int  # vectors
@@ -115,11 +117,12 @@ def list_samples(config: Listing, tiles: Tiles, points: Points) -> tuple[Lists, 
     ) -> None:
         sample = config.dealt(thread)
         image, group, number = unravel(sample, (-1, groups, samples))
-        bin, ranked = (
-            memory.load(ref, sample, where=image < images).astype(jnp.int32)
-            for ref in (own_bins, ranks)
-        )
-        rank, tag = split_index(ranked, 1 << config.tag_bits)
+        load = functools.partial(memory.load, index=sample, where=image < images)
+        rank, tag = split_index(load(ranks), 1 << config.tag_bits)
+        if config.ranks_have_bins:
+            bin, rank = split_index(rank, config.chunk)
+        else:
+            bin = load(own_bins).astype(jnp.int32)
         chunk, _ = split_index(number, config.chunk)
         first = memory.load(bins, ravel((image, group, bin, 0), bins.shape), where=tag != 0)
         before = memory.load(counts, ravel((image, group, bin, chunk), table), where=tag != 0)
@@ -175,13 +178,17 @@ def _rank(config: Listing, tiles: Tiles, points: Points, table: Shape) -> Any:
             # All the atomics are on their way before any is waited for.
             for index, bin, tag, peers, before in list(map(count, numbers(i), loaded)):
                 rank = warp.shuffle(before, warp.first_of(peers)) + warp.count_before(peers)
-                memory.store(own_bins, index, bin)
+                if config.ranks_have_bins:
+                    rank += bin * config.chunk
+                else:
+                    memory.store(own_bins, index, bin)
                 memory.store(ranks, index, rank << config.tag_bits | tag)
             return following
 
         unrolled(config.chunk // config.step, rank_next, prefetch(0))
 
-    keys = [_numbers(points.count, n) for n in (tiles.bins + 1, config.chunk << config.tag_bits)]
+    own_bins = Spec((points.count,), jnp.uint16 if tiles.bins < 2**16 else jnp.int32)
+    keys = None if config.ranks_have_bins else own_bins, Spec((points.count,), jnp.int32)
     inputs, out = (points._replace(weights=None),), (*keys, jnp.zeros(table, jnp.int32))
     return grid.run(rank_samples, inputs, out, threads=images * chunks * groups * WARP)
 
@@ -238,7 +245,3 @@ def _plan(config: Listing, counts: Array, samples: int) -> tuple[Array, Lists, A
     blocks = cdiv(math.prod(bins), config.warpgroups * warp.IN_A_WARPGROUP)
     out = Spec((1,), jnp.int32), lists, counts
     return grid.run_blocks(plan_bins, (), out, blocks=blocks, warpgroups=config.warpgroups)
-
-
-def _numbers(count: int, end: int) -> Spec:
-    return Spec((count,), jnp.uint16 if end <= 2**16 else jnp.int32)

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,9 +25,10 @@ from jaxdeform._mosaic.loops import loop, while_any
 from jaxdeform._mosaic.memory import masked
 from jaxdeform._mosaic.mma import SIDE
 from jaxdeform._mosaic.ptx import WARP
+from jaxdeform._sampling.sampler import Sampler
 from jaxdeform._sampling.scatter.adder import Adder, Piece, Round, Task
 from jaxdeform._sampling.scatter.tiles import Tiles
-from jaxdeform._shapes.indexing import cdiv, every, pick, ravel, total, unravel, within
+from jaxdeform._shapes.indexing import cdiv, every, pick, ravel, split_index, total, unravel, within
 
 QUAD = WARP // SIDE  # the lanes that share a row of a fragment
 STEP = 2 * SIDE  # the pixels of one instruction, and its samples
@@ -40,7 +41,6 @@ class Products(Adder):
     """A quad is its subwarp. A tile's pixels are a multiple of `STEP`."""
 
     name = "products"
-    loads_ahead = False
 
     dtype: str  # of the factors
     splits: int  # how many of those stand for one number
@@ -69,13 +69,14 @@ class Products(Adder):
         for i in range(self.splits * task.tiles.pixels // SIDE):
             shared_memory.store(task.shared, index, nothing, always, i * WARP)
         warp.sync()
-        zeros = [[registers.zeros(self.subwarp.width)] * len(_pixels(task))] * self.vectors
+        zeros = [[registers.zeros(self.subwarp.width)] * (task.tiles.pixels // SIDE)] * self.vectors
         sums, _ = while_any(lambda state: state[1] < 2, attempt, (zeros, 0 * warp.lane()))
+        pixels = _pixels(task)
         task.write(
             [
                 Piece(pixel, vector, values * (1 / self._gain))
                 for vector, each in zip(self._vectors(task), sums, strict=True)
-                for pixel, values in zip(_pixels(task), each, strict=True)
+                for pixel, values in zip(pixels, each, strict=True)
             ]
         )
 
@@ -88,8 +89,8 @@ class Products(Adder):
     def _add(self, task: Task, carefully: Array, samples: Round, rows: Rows, sums: Sums) -> Sums:
         tiles, size = task.tiles, task.tiles.pixels * WARP
         samples = samples._replace(weight=samples.weight * self._gain)
-        corners = [list(map(jnp.add, samples.low, corner)) for corner in tiles.sampler.corners]
-        entries = self._entries(task, [ravel(corner, tiles.edges) for corner in corners])
+        corners, coefficients = zip(*_staggered(tiles.sampler, samples), strict=True)
+        entries = self._entries(task, [_row(tiles, corner) for corner in corners])
         wanted = samples.valid & (carefully == 0)
         inside = [every([wanted, *map(within, corner, tiles.edges)]) for corner in corners]
 
@@ -102,9 +103,7 @@ class Products(Adder):
         def add_one(lane: Array, sums: Sums) -> Sums:
             return self._add_one(task, samples, lane, sums)
 
-        set_entries(
-            list(map(self._split, tiles.sampler.coefficients(samples.fractions, samples.weight)))
-        )
+        set_entries(list(map(self._split, coefficients)))
         sums = loop(WARP * carefully, add_one, self._multiply(task, rows, sums))
         warp.sync()
         set_entries([[registers.zeros()] * self.splits] * len(corners))
@@ -167,15 +166,47 @@ class Products(Adder):
         """This lane's, of the first operand."""
         return (self._first(task) >> 3) + warp.lane()
 
-    def _entries(self, task: Task, pixels: Sequence[Array]) -> list[Array]:
+    def _entries(self, task: Task, rows: Sequence[Array]) -> list[Array]:
         """Of this lane's sample. In this order, a lane loads an operand as one vector."""
         step, fragment, quad_lane, odd = unravel(warp.lane(), (-1, 2, QUAD, 2))
         shape = -1, task.tiles.pixels // 2, QUAD, 2, 2, 2
         first = self._first(task) + ravel((step, 0, quad_lane, fragment, 0, odd), shape)
-        return [first + (pixel >> 1) * WARP + (pixel & 1) * 2 for pixel in pixels]
+        return [first + (row >> 1) * WARP + (row & 1) * 2 for row in rows]
+
+
+def _staggered(sampler: Sampler, samples: Round) -> Iterator[tuple[Sequence[Array], Array]]:
+    """A sample's corners and their coefficients, in an order that avoids bank conflicts.
+
+    Lanes that differ only in bits 0 and 4 have their entries in the same four banks, and a pixel's
+    parities say in which. So those lanes start from corners of different parities.
+    """
+    axes, span = [], sampler.span
+    for axis, (low, fraction) in enumerate(zip(samples.low, samples.fractions, strict=True)):
+        first = (low ^ warp.lane() >> 4 * (axis % 2)) & (span - 1)
+        weights, steps = sampler.interpolation.weights(fraction), (first ^ i for i in range(span))
+        axes.append([(low + step, pick(step, range(span), weights)) for step in steps])
+    for corner in itertools.product(*axes):
+        pixel, factors = zip(*corner, strict=True)
+        yield pixel, math.prod(factors, start=samples.weight)
+
+
+def _row(tiles: Tiles, pixel: Sequence[Array]) -> Array:
+    """Of the matrix. A pixel's parities, along the axes that have two, are its low bits."""
+    halves, parities = _halved(tiles)
+    high, low = zip(*map(split_index, pixel, parities), strict=True)
+    return ravel((*high, *low), (*halves, *parities))
 
 
 def _pixels(task: Task) -> list[Array]:
-    """Those whose sums this lane has: two neighbours of each step."""
-    own = 2 * mma.row()
-    return [own + (first + odd) for first in range(0, task.tiles.pixels, STEP) for odd in (0, 1)]
+    """Those whose sums this lane has: two neighbouring `_row`s of each step."""
+    (halves, parities), own, pixels = _halved(task.tiles), 2 * mma.row(), []
+    for first, odd in itertools.product(range(0, task.tiles.pixels, STEP), (0, 1)):
+        digits = unravel(own + (first + odd), (*halves, *parities))
+        pixel = [digits[a] * count + digits[len(halves) + a] for a, count in enumerate(parities)]
+        pixels.append(ravel(pixel, task.tiles.edges))
+    return pixels
+
+
+def _halved(tiles: Tiles) -> tuple[list[int], list[int]]:
+    """Along each axis, a tile's pairs of pixels, and the pixels in one."""
+    return [cdiv(edge, 2) for edge in tiles.edges], [min(edge, 2) for edge in tiles.edges]
