@@ -89,18 +89,15 @@ class Scatter:
             np.add.at(result, (image[inside], flat, group[inside]), rows)
         return result
 
-    def compiled(self, route, edges=None, in_a_bin=None, loads_ahead=None, **listing):
-        """With what `select` gives, but for any fields of the tiles, adder and listing named."""
+    def compiled(self, route, edges=None, in_a_bin=None, **listing):
+        """With what `select` gives, but for any tiles and fields of `Listing` that are named."""
         config = select(*self.task, dataclasses.replace(card_under_test(), forced=route))
         if route == "products" and not card_under_test().has_mma and self.dtype != f16:
             pytest.skip("this card has no such tensor cores")
         assert config.name == route
         tiles = Tiles(self.sampler, edges or config.tiles.edges, in_a_bin or config.tiles.in_a_bin)
         listing = dataclasses.replace(config.listing, tag_bits=tiles.tag_bits, **listing)
-        adder = dataclasses.replace(
-            config.adder, loads_ahead=loads_ahead or config.adder.loads_ahead
-        )
-        config = dataclasses.replace(config, tiles=tiles, listing=listing, adder=adder)
+        config = dataclasses.replace(config, tiles=tiles, listing=listing)
 
         def gradient(offsets, weights, cotangent):
             return scatter(config, self.x, Points(offsets, weights), self.layout, cotangent)
@@ -206,9 +203,9 @@ def test_any_geometry(image, taps, depth, dtype, spread, kernels):
         (
             "products",
             Scatter((12, 21), 2, 64, bf16, images=1),
-            {"edges": (4, 8), "words": 2, "ranks_have_bins": False, "loads_ahead": True},
+            {"edges": (4, 8), "words": 2, "ranks_have_bins": False},
         ),
-        thorough("products", Scatter((1, 70), 3, 8, f16), {"edges": (1, 32), "loads_ahead": True}),
+        thorough("products", Scatter((1, 70), 3, 8, f16), {"edges": (1, 32)}),
         thorough("products", Scatter((40, 1), 3, 8, f16), {"edges": (16, 1)}),
         thorough("products", Scatter((3, 1, 20), 2, 8, f32), {"edges": (2, 1, 8)}),
         thorough("shared-memory", Scatter((9, 10, 11), 2, 3, groups=3), {"in_a_bin": (2, 1, 4)}),

@@ -47,9 +47,9 @@ class Adder(abc.ABC):
     """Adds up a slab of a tile's channels, in float32."""
 
     name: ClassVar[str]
+    loads_ahead: ClassVar[bool]  # by a round, which hides the wait but takes registers
 
     subwarp: Subwarp
-    loads_ahead: bool  # by a round, which hides the wait but takes registers
 
     @property
     def slabs(self) -> int:

@@ -40,7 +40,7 @@ _FEW_BINS = 1024  # of a plane, which a warp soon counts its way through
 _MOST_TAG_BITS = 14  # which leave the rest of a word to a sample's rank
 _SHORTEST_PART = 1024  # samples
 _BYTES_A_POINT = 16  # its coordinates, its weight and its entry
-_CACHED_BYTES = 2**24
+_CACHED_BYTES = 2**25
 _DENSE = 4  # samples a cell. A decoder has fewer, and so has a convolution with a stride.
 _IN_FLIGHT = 4
 _ENTRIES_A_LANE = 8
@@ -69,17 +69,14 @@ def select(sampler: Sampler, x: Spec, points: Points, layout: Layout, device: De
 
     on_tensor_cores = None
     has_products = device.has_mma or x.dtype == "float16"
-    dense = points.shape[1] * points.shape[3] >= _DENSE * sampler.cells
-    # The levels of a large pyramid push each other's rows out of the L2 cache.
-    misses = dense and len(sampler.levels) > 1 and abreast < x.shape[0] * x.shape[2]
-    if has_products and (products := _products(sampler, x, points, contiguous, misses)):
+    if has_products and (products := _products(sampler, x, points, contiguous)):
         # A register that spills goes to the L2 cache. A lane has 128 of them beside four
         # warpgroups, and 168 beside three. Where samples are few, a tile's set-up counts most.
         words = products.vectors * products.splits * products.subwarp.width
-        large = words <= 4 or (words <= 8 and not dense)
+        sparse = points.shape[1] * points.shape[3] < _DENSE * sampler.cells
+        large = words <= 4 or (words <= 8 and sparse)
         pixels = range(STEP, (4 if large else 2) * STEP)
-        few_registers = words * pixels.stop <= 256 and not products.loads_ahead
-        on_tensor_cores = on_tiles(products, pixels, [4 if few_registers else 3])
+        on_tensor_cores = on_tiles(products, pixels, [4 if words * pixels.stop <= 256 else 3])
     return choose(device, (on_tensor_cores, depth >= SIDE), (in_shared, True))
 
 
@@ -105,13 +102,10 @@ def _in_shared(sampler: Sampler, depth: int, contiguous: int) -> InShared:
     width = max(n for n in (1, 2, 3, 4) if contiguous % n == 0)
     lanes = min(pl.next_power_of_2(depth // width), CACHE_LINE_LANES)
     axes = max(n for n in range(1, sampler.rank + 1) if sampler.span**n * width <= _MOST_TERMS)
-    subwarp = Subwarp(width, depth // width, lanes)
-    return InShared(subwarp, loads_ahead=True, unrolled_axes=axes, pieces_in_flight=_IN_FLIGHT)
+    return InShared(Subwarp(width, depth // width, lanes), axes, pieces_in_flight=_IN_FLIGHT)
 
 
-def _products(
-    sampler: Sampler, x: Spec, points: Points, contiguous: int, loads_ahead: bool
-) -> Products | None:
+def _products(sampler: Sampler, x: Spec, points: Points, contiguous: int) -> Products | None:
     """Coefficients are rounded to 16 bits, and float16 has no room for a wider weight's range."""
     depth, splits = x.shape[-1], x.dtype.itemsize // 2
     dtype = "bfloat16" if splits > 1 else x.dtype.name
@@ -120,7 +114,7 @@ def _products(
         return None
     width = max(min(vector_width(x.dtype, contiguous), pl.next_power_of_2(cdiv(depth, QUAD))), 2)
     subwarp = Subwarp(width, depth // width, QUAD)
-    return Products(subwarp, loads_ahead, dtype, splits, vectors=1 if subwarp.slabs % 2 else 2)
+    return Products(subwarp, dtype, splits, vectors=1 if subwarp.slabs % 2 else 2)
 
 
 def _edges(sampler: Sampler, points: Points, adder: Adder, pixels: range, device: Device) -> Shape:

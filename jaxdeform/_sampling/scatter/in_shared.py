@@ -26,6 +26,7 @@ from jaxdeform._shapes.indexing import Index, cdiv, every, pick, ravel, split_in
 @dataclasses.dataclass(frozen=True)
 class InShared(Adder):
     name = "shared-memory"
+    loads_ahead = True
 
     unrolled_axes: int  # the last ones, whose corners are all in registers at once
     pieces_in_flight: int

@@ -89,7 +89,9 @@ def scatter(config: Scatter, like: Spec, points: Points, layout: Layout, rows: A
 
     def store(ref: Ref, row: Sequence[Array], piece: Piece, where: Array) -> None:
         index = ravel((*row, piece.vector), (*ref.shape[:-1], subwarp.vectors))
-        memory.store(ref, index, piece.values, where=every([where, subwarp.has(piece.vector)]))
+        # Streaming leaves the L2 cache to the lists and the rows, which other tiles read again.
+        where = every([where, subwarp.has(piece.vector)])
+        memory.store(ref, index, piece.values, where=where, streaming=True)
 
     def sum_tiles(number: Array, inputs: Any, outputs: tuple[Ref, Ref], *scratch: Ref) -> None:
         (lists, *_), (out, parts), item = inputs, outputs, of_a_tile(jnp.maximum(number, 0))

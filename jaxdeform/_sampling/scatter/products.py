@@ -41,6 +41,7 @@ class Products(Adder):
     """A quad is its subwarp. A tile's pixels are a multiple of `STEP`."""
 
     name = "products"
+    loads_ahead = False
 
     dtype: str  # of the factors
     splits: int  # how many of those stand for one number
