@@ -79,19 +79,19 @@ class Subwarp:
             number += warp.shuffle_xor(number, 1 << bit)
         return number
 
-    def reduce_scatter(self, numbers: Sequence[Array], parts: int | None = None) -> list[Array]:
+    def reduce_scatter(self, numbers: Sequence[Array], period: int | None = None) -> list[Array]:
         """Each number's sum over the lanes. They get an equal part of the sums each, in order.
 
-        With fewer `parts` than lanes, the parts repeat along the lanes.
+        With a `period`, only so many lanes share out the sums, and the next ones get the same.
         """
-        bit = parts = parts or self.lanes
+        bit = period = period or self.lanes
         while bit := bit // 2:
             upper, half = self.lane() & bit != 0, len(numbers) // 2
             numbers = [
                 jnp.where(upper, b, a) + warp.shuffle_xor(jnp.where(upper, a, b), bit)
                 for a, b in zip(numbers[:half], numbers[half:], strict=True)
             ]
-        return [self.all_reduce(number, parts) for number in numbers]
+        return [self.all_reduce(number, period) for number in numbers]
 
     def add_dots(
         self, lanes: int, load: Callable[[Index], Factors], dots: list[Array], in_flight: int

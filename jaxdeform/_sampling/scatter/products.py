@@ -91,7 +91,7 @@ class Products(Adder):
         tiles, size = task.tiles, task.tiles.pixels * WARP
         samples = samples._replace(weight=samples.weight * self._gain)
         corners, coefficients = zip(*_staggered(tiles.sampler, samples), strict=True)
-        entries = self._entries(task, [_row(tiles, corner) for corner in corners])
+        entries = self._entries(task, [_swizzled(tiles, corner) for corner in corners])
         wanted = samples.valid & (carefully == 0)
         inside = [every([wanted, *map(within, corner, tiles.edges)]) for corner in corners]
 
@@ -167,12 +167,12 @@ class Products(Adder):
         """This lane's, of the first operand."""
         return (self._first(task) >> 3) + warp.lane()
 
-    def _entries(self, task: Task, rows: Sequence[Array]) -> list[Array]:
-        """Of this lane's sample. In this order, a lane loads an operand as one vector."""
+    def _entries(self, task: Task, pixels: Sequence[Array]) -> list[Array]:
+        """Of this lane's sample, at `_swizzled` pixels. An operand is then one vector a lane."""
         step, fragment, quad_lane, odd = unravel(warp.lane(), (-1, 2, QUAD, 2))
         shape = -1, task.tiles.pixels // 2, QUAD, 2, 2, 2
         first = self._first(task) + ravel((step, 0, quad_lane, fragment, 0, odd), shape)
-        return [first + (row >> 1) * WARP + (row & 1) * 2 for row in rows]
+        return [first + (pixel >> 1) * WARP + (pixel & 1) * 2 for pixel in pixels]
 
 
 def _staggered(sampler: Sampler, samples: Round) -> Iterator[tuple[Sequence[Array], Array]]:
@@ -191,15 +191,15 @@ def _staggered(sampler: Sampler, samples: Round) -> Iterator[tuple[Sequence[Arra
         yield pixel, math.prod(factors, start=samples.weight)
 
 
-def _row(tiles: Tiles, pixel: Sequence[Array]) -> Array:
-    """Of the matrix. A pixel's parities, along the axes that have two, are its low bits."""
+def _swizzled(tiles: Tiles, pixel: Sequence[Array]) -> Array:
+    """A pixel's number in the matrix. Its low bits say whether it is odd along each axis."""
     halves, parities = _halved(tiles)
     high, low = zip(*map(split_index, pixel, parities), strict=True)
     return ravel((*high, *low), (*halves, *parities))
 
 
 def _pixels(task: Task) -> list[Array]:
-    """Those whose sums this lane has: two neighbouring `_row`s of each step."""
+    """Those whose sums this lane has: two of each step, whose `_swizzled` numbers adjoin."""
     (halves, parities), own, pixels = _halved(task.tiles), 2 * mma.row(), []
     for first, odd in itertools.product(range(0, task.tiles.pixels, STEP), (0, 1)):
         digits = unravel(own + (first + odd), (*halves, *parities))
